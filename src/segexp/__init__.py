@@ -1,0 +1,30 @@
+"""U-Net experiments on medical images, with verdicts that survive another seed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from segexp.cli.compose import fit
+    from segexp.errors import UserError
+    from segexp.inference.segmenter import load_run
+    from segexp.metrics.cases import score
+    from segexp.models.unet import UNet
+    from segexp.reporting.statistics import compare
+
+__all__ = ["UNet", "UserError", "compare", "fit", "load_run", "score"]
+
+# Resolved on first use, so that `--help` and `report` never wait for torch.
+_HOMES = {
+    "UNet": "segexp.models.unet",
+    "UserError": "segexp.errors",
+    "compare": "segexp.reporting.statistics",
+    "fit": "segexp.cli.compose",
+    "load_run": "segexp.inference.segmenter",
+    "score": "segexp.metrics.cases",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'segexp' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""What a trained network learned: gradient flow, spectra and filters."""

@@ -1,0 +1,1 @@
+"""Dataset readers, splits, the slice cache and batched augmentation."""

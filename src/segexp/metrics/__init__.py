@@ -1,0 +1,1 @@
+"""Overlap, surface, pixel and cardiac measures: arrays in, numbers out."""

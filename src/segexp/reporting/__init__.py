@@ -1,0 +1,1 @@
+"""Statistics, tables, figures and pages. Reads run files and imports no torch."""

@@ -1,0 +1,1 @@
+"""The typed, validated config. Imports no torch."""

@@ -1,0 +1,150 @@
+"""What the user asks of the data, and the plan that is settled from that and the data itself."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from segexp.specs.base import Share, Spec, Text
+
+Pixels = Annotated[int, Field(ge=8, le=2048)]
+Size = Annotated[
+    tuple[Pixels, Pixels], BeforeValidator(lambda v: (v, v) if isinstance(v, int) else v)
+]
+SliceAxis = Literal["axial", "coronal", "sagittal", "coarsest"]
+
+
+class DataSpec(Spec):
+    name: str = "phantom"
+    """A built-in reader, or `package.module:Class` for your own."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for your own reader."""
+    root: Text | None = None
+    """The dataset's folder, as downloaded."""
+    classes: tuple[Text, ...] | Literal["all"] | None = None
+    """The classes to segment, such as [lv]; `all` gives Synapse's 13 organs."""
+    class_order: Literal["transunet", "emcad", "samed"] | tuple[str, ...] | None = None
+    """For preprocessed Synapse files: which organ each of the ids 1, 2, ... is."""
+    patient_pattern: str | None = None
+    """For `data=folder`: a regular expression whose first group is a case's patient."""
+    modality: Literal["ct", "mr"] | None = None
+    """For `data=folder`: overrides what the dataset declares or its intensities suggest."""
+    split: Text | None = None
+    """kfold, a named split, a split file, or overfit; by default the dataset's usual one."""
+    fold: NonNegativeInt | Literal["all"] = 0
+    """The fold to validate on; `all` trains on every patient outside the test set."""
+    folds: int = Field(5, ge=2)
+    """The number of folds, where the split does not fix them."""
+    fraction: float = Field(1.0, gt=0, le=1)
+    """The share of training patients to use; smaller shares nest inside larger ones."""
+    train_patients: PositiveInt | None = None
+    """At most this many training patients, before `fraction`."""
+    slice_axis: SliceAxis | None = None
+    """axial, coronal, sagittal or coarsest."""
+    spacing_mm: PositiveFloat | Literal["native"] | None = None
+    """In-plane spacing to resample to; by default the median."""
+    resize: Size | None = None
+    """Resize whole slices to this many pixels instead."""
+    crop: Size | None = None
+    """Centre-crop or pad each slice to this many pixels."""
+    normalization: Literal["zscore", "minmax", "window"] | None = None
+    """Per volume (zscore, minmax), or a fixed CT window."""
+    window_hu: tuple[float, float] | None = None
+    """The CT window."""
+    patch_size: Size | Literal["whole"] | None = None
+    """Training patch in pixels, or whole slices."""
+    foreground_share: Share = 0.0
+    """The share of patches placed near a labelled structure."""
+    context: int = Field(0, ge=0, le=8)
+    """Neighbouring slices on each side, given as extra channels."""
+    repeat_channels: int = Field(1, ge=1, le=4)
+    """Copies of each channel; 3 makes greyscale look like RGB."""
+    batch_size: PositiveInt | None = None
+    """Slices per step, over all devices; by default 8, and more for small patches."""
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.resize and self.spacing_mm:
+            raise ValueError("Give data.resize or data.spacing_mm, and set the other to null.")
+        if self.window_hu and self.window_hu[0] >= self.window_hu[1]:
+            raise ValueError("data.window_hu is [lowest, highest], such as [-125,275].")
+        if self.window_hu and self.normalization not in (None, "window"):
+            raise ValueError(f"data.window_hu has no effect with {self.normalization}.")
+        return self
+
+
+class AugmentSpec(Spec):
+    """Ranges are symmetric about no change; factors such as `zoom` run from 1/x to x."""
+
+    flips: Literal["never", "safe", "always"] = "never"
+    """`safe` mirrors only datasets known to have no left and right twins."""
+    quarter_turns: bool = False
+    """Rotate by multiples of 90 degrees."""
+    rotation_degrees: float = Field(0.0, ge=0, le=180)
+    """Largest free rotation."""
+    zoom: float = Field(1.0, ge=1, le=2)
+    """Largest zoom factor."""
+    stretch: float = Field(1.0, ge=1, le=2)
+    """Largest change of aspect ratio."""
+    elastic: float = Field(0.0, ge=0, le=0.2)
+    """Largest smooth displacement, as a share of the patch."""
+    gamma: float = Field(1.0, ge=1)
+    """Largest gamma exponent."""
+    contrast: float = Field(1.0, ge=1)
+    """Largest intensity gain."""
+    brightness: NonNegativeFloat = 0.0
+    """Largest intensity offset, in normalised units."""
+    noise: NonNegativeFloat = 0.0
+    """Largest standard deviation of added noise, for a third of the samples."""
+    blur: Share = 0.0
+    """The share of samples that are blurred."""
+    low_resolution: Share = 0.0
+    """The share of samples that lose half their resolution."""
+    reverse_slices: bool = False
+    """Swap the neighbouring slices above and below for half the samples."""
+    soft_labels: bool = False
+    """Interpolate labels like the image, where otherwise the nearest is taken."""
+
+
+class Intensity(Spec):
+    """How one input channel is normalised."""
+
+    method: Literal["zscore", "minmax", "window"]
+    window_hu: tuple[float, float] | None = None
+
+
+class Plan(Spec):
+    """What a trained network needs its input to be. Stored in the checkpoint."""
+
+    dataset: str
+    synthetic: bool = False
+    classes: dict[int, str]  # the dataset's label id to its name, in output order
+    intensity: tuple[Intensity, ...]  # one per image channel
+    slice_axis: SliceAxis
+    spacing_mm: float | None  # None keeps each scan's own pixels
+    resize: Size | None = None
+    crop: Size | None = None
+    patch_size: Size
+    whole_slices: bool = False
+    context: int = 0
+    repeat_channels: int = 1
+    # Files without a header: the directions of their axes, such as "SPL", where known.
+    headerless_axes: str | None = None
+    headerless_windowed: bool = False  # their values are the CT window scaled to [0, 1]
+    oriented: bool = True  # False if the training files' anatomical directions are unknown
+    cardiac: bool = False  # one connected structure, with no left and right twins
+
+    @property
+    def in_channels(self) -> int:
+        return len(self.intensity) * (2 * self.context + 1) * self.repeat_channels
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self.classes.values())

@@ -1,0 +1,170 @@
+"""A network by Hidy's attributes. The defaults are a plain U-Net; `conf/` holds the recipes."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from segexp.specs.base import Spec
+
+MAX_WIDTH = 8
+MAX_CHANNELS = 4096
+
+InitScheme = Literal[
+    "he_fan_out", "he_fan_in", "he_uniform", "glorot", "orthogonal", "torch_default"
+]
+Norm = Literal["batch", "instance", "group", "none"]
+Activation = Literal["relu", "leaky_relu", "gelu", "silu"]
+
+
+class Part(Spec):
+    name: str
+    """A built-in's name, or `package.module:Class` for your own."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for your own class."""
+
+
+class SkipSpec(Part):
+    decoder: Literal["below", "both"] = "below"
+    """What a decoder block's skip carries: the signal from below, or that and the lateral one."""
+    layer_scale: PositiveFloat | None = None
+    """Starting value of a learned per-channel scale on each block's own branch."""
+    stochastic_depth: float = Field(0.0, ge=0, lt=1)
+    """Chance of dropping a block's own branch for a sample."""
+
+
+class InitSpec(Spec):
+    name: InitScheme | Literal["pretrained"] = "he_fan_out"
+    weights: str | None = None
+    """For `init=pretrained`: an encoder file from `pretrain`, a run folder, or `hub`."""
+    decoder: InitScheme = "he_fan_out"
+    """For `init=pretrained`: the scheme for all that is not pretrained."""
+    freeze: bool = False
+    """For `init=pretrained`: keep the encoder fixed."""
+    encoder_lr_scale: PositiveFloat = 1.0
+    """For `init=pretrained`: the encoder's learning rate as a multiple of the rest's."""
+
+    @property
+    def scheme(self) -> InitScheme:
+        return self.decoder if self.name == "pretrained" else self.name
+
+    @model_validator(mode="after")
+    def _pretrained_options_need_pretrained(self) -> Self:
+        if self.name == "pretrained":
+            if self.weights is None:
+                raise ValueError("init=pretrained needs init.weights=FILE.")
+            if self.freeze and self.encoder_lr_scale != 1:
+                raise ValueError("init.encoder_lr_scale has no effect with init.freeze=true.")
+        elif idle := sorted(self.changed() - {"name"}):
+            raise ValueError(f"init.{idle[0]} has no effect without init=pretrained.")
+        return self
+
+
+class ModelSpec(Spec):
+    architecture: Literal["unet", "dynunet", "segresnet", "swin_unetr"] = "unet"
+    """Our U-Net, or one of MONAI's reference networks."""
+    encoder: str | None = None
+    """A timm feature encoder to use in place of the U-Net's own."""
+    depth: int = Field(5, ge=1, le=10)
+    """Resolution levels, the bottom one included."""
+    width: PositiveInt = 1
+    """Basic blocks per level."""
+    channels: PositiveInt | tuple[PositiveInt, ...] = 32
+    """The first level's channels, which double at each level; or a list, one per level."""
+    max_channels: PositiveInt | None = None
+    """A cap on that doubling."""
+    convs: int = Field(2, ge=1, le=8)
+    """Convolutions per block."""
+    norm: Norm = "batch"
+    """batch, instance, group or none."""
+    activation: Activation = "relu"
+    """relu, leaky_relu, gelu or silu."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Channel dropout after each block."""
+    output: Literal["softmax", "sigmoid"] = "softmax"
+    """`sigmoid` has no background output, so one class takes one channel."""
+    deep_supervision: NonNegativeInt = 0
+    """How many coarser decoder levels also get a loss."""
+    uniform_layers: NonNegativeInt = 0
+    """How many of the first 3x3 convolutions are fixed uniform filters."""
+    uniform_weight: Literal["literal", "fan_in"] = "fan_in"
+    """Each cell of such a filter: 1/9 as in Charmchi's thesis, or 1/(9 x input channels)."""
+
+    @property
+    def level_channels(self) -> tuple[int, ...]:
+        if isinstance(self.channels, tuple):
+            return self.channels
+        doubled = (self.channels * 2**level for level in range(self.depth))
+        return tuple(min(count, self.max_channels or count) for count in doubled)
+
+    @model_validator(mode="after")
+    def _shape_is_consistent(self) -> Self:
+        if self.width > MAX_WIDTH:
+            raise ValueError(
+                f"model.width is the number of blocks per level (at most {MAX_WIDTH}). "
+                f"For {self.width} channels, use model.channels={self.width}."
+            )
+        if isinstance(self.channels, tuple):
+            if len(self.channels) != self.depth:
+                raise ValueError(
+                    f"model.channels lists {len(self.channels)} levels, but model.depth is "
+                    f"{self.depth}. Give one entry per level, or a single number."
+                )
+        elif self.max_channels and self.max_channels < self.channels:
+            raise ValueError(
+                f"model.channels={self.channels} is above model.max_channels={self.max_channels}. "
+                "Raise the cap, or remove it with model.max_channels=null."
+            )
+        if max(self.level_channels) > MAX_CHANNELS:
+            raise ValueError(
+                f"The widest level would have {max(self.level_channels)} channels; the limit is "
+                f"{MAX_CHANNELS}. Set model.max_channels."
+            )
+        return self
+
+
+class NetworkSpec(Spec):
+    model: ModelSpec = ModelSpec()
+    downsampling: Part = Part(name="maxpool")
+    upsampling: Part = Part(name="transposed")
+    skip: SkipSpec = SkipSpec(name="none")
+    lateral: Part = Part(name="concat")
+    stem: Part = Part(name="none")
+    init: InitSpec = InitSpec()
+
+    @model_validator(mode="after")
+    def _every_choice_has_an_effect(self) -> Self:
+        for choices, reason in self._idle_choices():
+            if chosen := sorted(choices & self._choices()):
+                raise ValueError(f"'{chosen[0]}' has no effect here: {reason}. Leave it out.")
+        return self
+
+    def _choices(self) -> set[str]:
+        return (
+            self.changed()
+            | {f"model.{name}" for name in self.model.changed()}
+            | {f"skip.{name}" for name in self.skip.changed()}
+        )
+
+    def _idle_choices(self) -> list[tuple[set[str], str]]:
+        model, idle = self.model, []
+        if model.architecture != "unet":
+            honoured = {"architecture", "channels"}
+            if model.architecture == "dynunet":
+                honoured |= {"depth", "max_channels"}
+            rest = {f"model.{name}" for name in set(ModelSpec.model_fields) - honoured}
+            parts = {"downsampling", "upsampling", "skip", "lateral", "stem"}
+            idle.append((rest | parts, f"{model.architecture} is a fixed reference network"))
+        if model.encoder:
+            own = {"downsampling", "stem", "model.depth", "model.uniform_layers"}
+            idle.append((own, f"{model.encoder} brings its own encoder"))
+        if model.depth == 1:
+            between = {"downsampling", "upsampling", "lateral", "skip.decoder"}
+            idle.append((between, "a network of one level has no decoder"))
+        if self.skip.name == "none":
+            on_skips = {"skip.decoder", "skip.layer_scale", "skip.stochastic_depth"}
+            idle.append((on_skips, "skip=none"))
+        if self.lateral.name == "none":
+            idle.append(({"skip.decoder"}, "lateral=none"))
+        if not model.uniform_layers:
+            idle.append(({"model.uniform_weight"}, "model.uniform_layers is 0"))
+        return idle

@@ -1,0 +1,127 @@
+"""Everything that describes one training run."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from segexp.specs.base import Share, Spec, Text
+from segexp.specs.data import AugmentSpec, DataSpec
+from segexp.specs.network import NetworkSpec
+
+
+class LossSpec(Spec):
+    name: Literal["dice_ce", "dice", "hidy_dice", "ce", "focal"] = "dice_ce"
+
+
+class OptimSpec(Spec):
+    name: Literal["sgd", "adam", "adamw", "muon"] = "adamw"
+    lr: PositiveFloat = 1e-3
+    """Peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Coupled for sgd and adam; decoupled, and on kernels only, for adamw and muon."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """Momentum, or Adam's first beta."""
+    schedule: Literal["constant", "poly", "cosine", "linear"] = "constant"
+    """constant, poly, cosine or linear."""
+    warmup: Share = 0.0
+    """The share of steps over which the rate rises from zero."""
+    hold: Share = 0.0
+    """The share of steps before the rate starts to fall."""
+
+
+class TrainerSpec(Spec):
+    max_steps: PositiveInt | None = None
+    """Steps to train for. Wins over `max_epochs`; with neither, the dataset's default budget."""
+    max_epochs: PositiveInt | None = None
+    """Passes over the training slices."""
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    """auto, cpu or gpu."""
+    strategy: Literal["single", "ddp"] = "single"
+    devices: PositiveInt = 1
+    """Devices per run and node; more than one needs `trainer=ddp`."""
+    num_nodes: PositiveInt = 1
+    """Nodes per run, on a cluster."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware has it."""
+    cuda_graphs: bool = True
+    """Replay each step as one CUDA graph, on a single GPU."""
+    validations: NonNegativeInt = 4
+    """Validation points on the learning curve."""
+    validation_cases: PositiveInt = 6
+    """Cases scored at each of them. The final score uses all."""
+    checkpoint_seconds: NonNegativeFloat = 60.0
+    """Time between checkpoints."""
+    stop_collapsed: bool = True
+    """End a run early once its output is constant and its loss has stopped falling."""
+    record_gradients: bool = False
+    """Record gradient flow per layer during training, in gradients.csv and W&B."""
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+    @model_validator(mode="after")
+    def _several_devices_need_ddp(self) -> Self:
+        if self.world_size > 1 and self.strategy != "ddp":
+            raise ValueError("Several devices for one run need trainer=ddp.")
+        return self
+
+
+class ScoringSpec(Spec):
+    largest_component: bool | None = None
+    """Keep only the largest 3D foreground component; by default for hearts only."""
+    flips: bool = False
+    """Average the predictions for mirrored inputs."""
+    protocols: tuple[Literal["slicewise", "transunet", "grid", "unfiltered"], ...] = ()
+    """Also score per slice, by TransUNet's rules, on the network's grid, or with all components."""
+
+
+class LoggerSpec(Spec):
+    name: Literal["wandb", "none"] = "wandb"
+    project: Text = "segexp"
+    """The W&B project."""
+    entity: Text | None = None
+    """The W&B team or user."""
+    offline: bool = False
+    """Stay offline even with a key."""
+    images: bool = False
+    """Upload mask overlays. They show patient images."""
+    cases: bool = False
+    """Upload the per-case table. It names cases."""
+    checkpoint: bool = False
+    """Upload the final checkpoint as an artifact."""
+
+
+class JobSpec(NetworkSpec):
+    """What segmentation and pretraining have in common."""
+
+    optim: OptimSpec = OptimSpec()
+    trainer: TrainerSpec = TrainerSpec()
+    logger: LoggerSpec = LoggerSpec()
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides initial weights, batch order and augmentation, but never the split."""
+    study: Text | None = None
+    """The folder that groups runs; by default named after the data and the sweep."""
+    variant: Text | None = None
+    """This run's name within the study; by default its choices on the command line."""
+    output_dir: Text = "outputs"
+    """Where studies are written."""
+    reuse_across_code: bool = False
+    """Accept a run folder that differs only in the source code that made it."""
+
+
+class TrainSpec(JobSpec):
+    data: DataSpec = DataSpec()
+    augment: AugmentSpec = AugmentSpec()
+    loss: LossSpec = LossSpec()
+    scoring: ScoringSpec = ScoringSpec()
+    test: bool = False
+    """Also score the test split."""
+    axes: dict[str, bool | int | float | str | None] = {}

@@ -1,0 +1,1 @@
+"""Expanding and validating a sweep, launching it and tracking its runs."""

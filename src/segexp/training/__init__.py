@@ -1,0 +1,1 @@
+"""Lightning modules, losses, optimisers, callbacks and W&B."""
