@@ -1,0 +1,92 @@
+"""A label map's classes as surface voxels and bounding boxes, found in one pass for all classes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+_CACHED_VOXELS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Region:
+    """The voxels of one label."""
+
+    labels: np.ndarray
+    label: int
+    surface: np.ndarray  # (axes, voxels) indices; a surface voxel has a face on another label
+
+    @cached_property
+    def low(self) -> np.ndarray:
+        return self.surface.min(axis=1)
+
+    @cached_property
+    def high(self) -> np.ndarray:
+        return self.surface.max(axis=1) + 1
+
+    @cached_property
+    def size(self) -> int:
+        return int(np.count_nonzero(self._mask(self.low, self.high))) if self.surface.size else 0
+
+    def overlap(self, other: "Region") -> int:
+        if not (self.size and other.size):
+            return 0
+        box = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
+        return int(np.count_nonzero(self._mask(*box) & other._mask(*box)))
+
+    def _mask(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return self.labels[tuple(map(slice, low, high))] == self.label
+
+
+class Regions:
+    """`Regions(labels)[label]` for any label but 0. Beyond the image's edge lies background."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self._labels = labels
+        box = foreground_box(labels)
+        self._origin = [side.start - 1 for side in box]
+        self._padded = np.zeros([side.stop - side.start + 2 for side in box], labels.dtype)
+        self._padded[(slice(1, -1),) * labels.ndim] = labels[box]
+        self._surface = _surface_indices(self._padded)
+        self._surface_labels = self._padded.ravel()[self._surface]
+
+    def __getitem__(self, label: int) -> Region:
+        flat = self._surface[self._surface_labels == label]
+        surface = np.empty((self._padded.ndim, len(flat)), np.int32)
+        for axis, step in enumerate(flat_steps(self._padded)):  # np.unravel_index is 5x slower
+            index = flat // step
+            flat -= index * step
+            surface[axis] = index + self._origin[axis]
+        return Region(self._labels, label, surface)
+
+
+def foreground_box(labels: np.ndarray) -> tuple[slice, ...]:
+    """The bounding box of all that is not 0; it has no extent if there is nothing."""
+    occupied = np.flatnonzero(np.bitwise_or.reduce(labels, axis=tuple(range(1, labels.ndim))))
+    if not occupied.size:
+        return (slice(0, 0),) * labels.ndim
+    side = slice(occupied[0], occupied[-1] + 1)
+    if labels.ndim == 1:
+        return (side,)
+    return (side, *foreground_box(np.bitwise_or.reduce(labels[side], axis=0)))
+
+
+def flat_steps(array: np.ndarray) -> list[int]:
+    """How far a step along each axis moves in the flattened array."""
+    return [stride // array.itemsize for stride in array.strides]
+
+
+def _surface_indices(padded: np.ndarray) -> np.ndarray:
+    flat, steps = padded.ravel(), flat_steps(padded)
+    end = flat.size - steps[0]
+    found = [np.empty(0, np.intp)]
+    for start in range(steps[0], end, _CACHED_VOXELS):
+        stop = min(start + _CACHED_VOXELS, end)
+        here = flat[start:stop]
+        exposed = np.zeros(len(here), bool)
+        for step in steps:
+            exposed |= here != flat[start - step : stop - step]
+            exposed |= here != flat[start + step : stop + step]
+        exposed &= here != 0
+        found.append(np.flatnonzero(exposed) + start)
+    return np.concatenate(found)
