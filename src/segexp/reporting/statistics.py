@@ -23,22 +23,27 @@ POWER = 0.8
 NO_VERDICT = "no verdict"
 
 _WORTHWHILE_GAIN = 0.8  # more seeds help if twice as many shrink the detectable difference to this
-_TINY = 1e-30  # keeps shares and t statistics defined when scores do not vary at all
+_TINY = 1e-20  # the least variance, so that rounding errors never count as differences
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean difference, with its variance split by source."""
+    """A mean difference, with its variance over seeds and over patients.
+
+    Both variances hold the seed-by-patient residual. Subtracting it once would be unbiased, but
+    skewed scores then bring coverage below 90% with few patients, so it counts twice.
+    """
 
     difference: Floats
-    seed_variance: Floats  # what more seeds would shrink
+    seed_variance: Floats
     seed_df: Floats
-    patient_variance: Floats  # what only more patients would
+    patient_variance: Floats
     patient_df: Floats
+    residual_variance: Floats
 
     @classmethod
     def without_variance(cls, difference: float) -> Self:
-        return cls(np.array(difference), *np.full((4,), np.nan))
+        return cls(np.array(difference), *np.full((5,), np.nan))
 
     @property
     def standard_error(self) -> Floats:
@@ -67,7 +72,14 @@ class Estimate:
         return (critical + special.stdtrit(self.df, POWER)) * self.standard_error
 
     def with_twice_the_seeds(self) -> Self:
-        return replace(self, seed_variance=self.seed_variance / 2, seed_df=2 * self.seed_df + 1)
+        residual = np.minimum(self.residual_variance, self.patient_variance)
+        return replace(
+            self,
+            seed_variance=self.seed_variance / 2,
+            seed_df=2 * self.seed_df + 1,
+            patient_variance=self.patient_variance - residual / 2,
+            residual_variance=residual / 2,
+        )
 
 
 @dataclass(frozen=True)
@@ -135,7 +147,7 @@ def estimate(variant: Floats, baseline: Floats, patients: NDArray[np.intp]) -> E
     def by_patient(columns: Floats) -> Floats:
         return np.add.reduceat(columns, starts, axis=-1) / folds
 
-    means, seed_parts, seed_dfs, residual = [], [], [], 0.0
+    means, seed_parts, seed_dfs, residuals = [], [], [], []
     for scores in (variant, baseline):
         present = ~np.isnan(scores)
         seeds = present.sum(axis=-2, keepdims=True)
@@ -146,19 +158,18 @@ def estimate(variant: Floats, baseline: Floats, patients: NDArray[np.intp]) -> E
         # A seed's folds start from the same weights, so together they are one replicate.
         seed_parts.append(np.square(deviations.mean(axis=-1)).sum(axis=-1) + _TINY)
         seed_dfs.append(seeds.min(axis=(-2, -1)) - 1)
-        residual += deviations.var(axis=-1, ddof=1).sum(axis=-1) / count
+        residuals.append(deviations.var(axis=-1, ddof=1).sum(axis=-1) / count)
 
     differences = means[0] - means[1]
     seed_variance = seed_parts[0] + seed_parts[1]
     welch = seed_parts[0] ** 2 / seed_dfs[0] + seed_parts[1] ** 2 / seed_dfs[1]
-    # The spread over seeds and the spread over patients both hold the seed-by-patient residual.
-    patient_variance = np.maximum(differences.var(axis=-1, ddof=1) / count - residual, 0)
     return Estimate(
         difference=differences.mean(axis=-1),
         seed_variance=seed_variance,
         seed_df=seed_variance**2 / welch,
-        patient_variance=patient_variance,
-        patient_df=np.full_like(patient_variance, count - 1),
+        patient_variance=differences.var(axis=-1, ddof=1) / count,
+        patient_df=np.full_like(seed_variance, count - 1),
+        residual_variance=residuals[0] + residuals[1],
     )
 
 
