@@ -28,7 +28,7 @@ def read(path):
 
 
 def shifted_with_blobs(truth, labels, shift, radius, rng):
-    """The reference moved by `shift` voxels, with three balls of each label anywhere in the image."""
+    """The reference moved by `shift` voxels, with three stray balls of each label."""
     pred = np.roll(truth, shift, axis=(0, 1, 2))
     offsets = np.indices(2 * np.array(radius) + 1).reshape(3, -1).T - radius
     ball = offsets[((offsets / radius) ** 2).sum(axis=1) <= 1]
@@ -67,7 +67,7 @@ def compare(title, pred, truth, spacing_mm, labels, repeats):
     seconds, hd95_mm = zip(
         *(monai_hd95(pred, truth, spacing_mm, label, repeats) for label in labels), strict=True
     )
-    gap_mm = np.abs(frame.hd95_mm - hd95_mm).max()
+    gap_mm = np.abs(frame.hd95_mm.to_numpy() - hd95_mm).max()
     print(
         f"{title:<44} segexp {ours:7.3f} s   MONAI {sum(seconds):8.3f} s   "
         f"ratio 1/{sum(seconds) / ours:<5.1f} HD95 differs by {gap_mm:.0e} mm",
@@ -96,7 +96,7 @@ def main():
     parser.add_argument(
         "--noise-organs",
         type=int,
-        default=len(ORGANS),
+        default=1,
         help="organs to score in the noise-like CT; each can take MONAI minutes",
     )
     arguments = parser.parse_args()

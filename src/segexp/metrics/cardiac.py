@@ -109,7 +109,7 @@ def _agreement(pred: np.ndarray, true: np.ndarray) -> dict[str, float | None]:
 
 
 def _wall_thickness_mm(cavity: np.ndarray, wall: np.ndarray, pixel_mm: np.ndarray) -> np.ndarray:
-    """From each point of the endocardium to the epicardium in its slice; [0] if there is no wall."""
+    """From each point of the endocardium to the epicardium in its slice; [0] without a wall."""
     from scipy.spatial import KDTree
 
     if np.isnan(pixel_mm).any():

@@ -111,7 +111,7 @@ class _Pair:
     def distances(self) -> tuple[np.ndarray, np.ndarray]:
         """From each surface to the other. Against an empty mask it is the image's diagonal."""
         if self.empty:
-            worst = np.linalg.norm(self.spacing * self.truth.labels.shape, keepdims=True)
+            worst = np.array([math.hypot(*self.spacing * self.truth.labels.shape)])
             return worst, worst
         return (
             nearest_distances(self.pred.surface, self.truth.surface, self.spacing),

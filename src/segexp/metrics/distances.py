@@ -9,7 +9,7 @@ import numpy as np
 from segexp.metrics.regions import flat_steps
 
 _REACH_VOXELS = 8
-_VOXELS_PER_SEARCH = 50  # a distance transform covers this many voxels in one far search's time
+_PIXELS_PER_SEARCH = 100  # a distance transform covers this many in the time of one tree search
 
 
 def nearest_distances(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
@@ -76,18 +76,33 @@ def _cells_within(
 
 
 def _search(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    from scipy.ndimage import distance_transform_edt
+    """A tree serves a few stray points; a collapsed network scatters them everywhere."""
     from scipy.spatial import KDTree
 
     low = np.minimum(points.min(axis=1), targets.min(axis=1))[:, None]
     shape = np.maximum(points.max(axis=1), targets.max(axis=1)) - low[:, 0] + 1
-    if points.shape[1] * _VOXELS_PER_SEARCH < shape.prod():
-        tree = KDTree(targets.T * spacing, leafsize=64, balanced_tree=False, compact_nodes=False)
-        return tree.query(points.T * spacing)[0]
+    pixels = shape[-2:].prod() * (np.ptp(targets[:-2], axis=1) + 1).prod()
+    if points.shape[1] * _PIXELS_PER_SEARCH > pixels:
+        return _sweep_slices(points - low, targets - low, shape[-2:], spacing)
+    tree = KDTree(targets.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=False)
+    return tree.query(points.T * spacing)[0]
 
-    # A collapsed network scatters points everywhere: solve for the whole box at once.
-    free = np.ones(shape, bool)
-    free[tuple(targets - low)] = False
-    nearest = distance_transform_edt(free, spacing, return_distances=False, return_indices=True)
-    points = points - low
-    return np.linalg.norm((nearest[:, *points] - points) * spacing[:, None], axis=0)
+
+def _sweep_slices(
+    points: np.ndarray, targets: np.ndarray, plane: np.ndarray, spacing: np.ndarray
+) -> np.ndarray:
+    """A 2D distance transform for each slice of targets: far less time and memory than a 3D one."""
+    from scipy.ndimage import distance_transform_edt
+
+    # The sums give the slice index in 3D, and 0 in 2D.
+    point_slices, target_slices = points[:-2].sum(axis=0), targets[:-2].sum(axis=0)
+    depths = np.arange(point_slices.max() + 1)
+    pixels = np.ravel_multi_index(tuple(points[-2:]), tuple(plane))
+    squared = np.full(len(pixels), np.inf)
+    for depth in np.unique(target_slices):
+        free = np.ones(plane, bool)
+        free[tuple(targets[-2:, target_slices == depth])] = False
+        candidates = (distance_transform_edt(free, spacing[-2:]) ** 2).take(pixels)
+        candidates += (((depths - depth) * spacing[0]) ** 2).take(point_slices)
+        np.minimum(squared, candidates, out=squared)
+    return np.sqrt(squared)

@@ -11,7 +11,10 @@ from segexp.errors import UserError
 
 def checked_labels(values: ArrayLike, name: str) -> np.ndarray:
     """A label map in the narrowest integer type, which is also the fastest to score."""
-    labels = np.asarray(values)
+    try:
+        labels = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:  # ragged, or a tensor on a GPU
+        raise UserError(f"{name} must be an array of label ids: {error}") from error
     if labels.dtype.kind not in "biuf":
         raise UserError(f"{name} must be an array of label ids, not {type(values).__name__}.")
     if labels.ndim not in (2, 3) or not labels.size:

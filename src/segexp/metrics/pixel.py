@@ -86,5 +86,7 @@ def _auc(others: np.ndarray, own: np.ndarray) -> float:
 
 
 def _average_precision(others: np.ndarray, own: np.ndarray) -> float:
-    precision = own.cumsum() / np.maximum((own + others).cumsum(), 1)
+    """Precision is read in the middle of each bin; at its end it would always come out low."""
+    pixels = own + others
+    precision = (own.cumsum() - own / 2) / np.maximum(pixels.cumsum() - pixels / 2, 0.5)
     return (own * precision).sum() / own.sum()

@@ -79,7 +79,8 @@ def flat_steps(array: np.ndarray) -> list[int]:
 def _surface_indices(padded: np.ndarray) -> np.ndarray:
     flat, steps = padded.ravel(), flat_steps(padded)
     end = flat.size - steps[0]
-    found = [np.empty(0, np.intp)]
+    index_type = np.min_scalar_type(-2 * flat.size)  # noise makes most voxels surface
+    found = [np.empty(0, index_type)]
     for start in range(steps[0], end, _CACHED_VOXELS):
         stop = min(start + _CACHED_VOXELS, end)
         here = flat[start:stop]
@@ -88,5 +89,5 @@ def _surface_indices(padded: np.ndarray) -> np.ndarray:
             exposed |= here != flat[start - step : stop - step]
             exposed |= here != flat[start + step : stop + step]
         exposed &= here != 0
-        found.append(np.flatnonzero(exposed) + start)
+        found.append((np.flatnonzero(exposed) + start).astype(index_type))
     return np.concatenate(found)

@@ -44,7 +44,12 @@ def dice_by(rows: Iterable[Row], column: str) -> list[dict[str, Any]]:
     """Rows of `column`, `class`, `dice` and `cases`, for each value of `phase` or `group`."""
     labelled = [row for row in rows if _is_defined(row.get(column)) and row[column] != ""]
     return [
-        {column: value, "class": name, "dice": _case_mean(cases, "dice"), "cases": len(cases)}
+        {
+            column: value,
+            "class": name,
+            "dice": _case_mean(cases, "dice"),
+            "cases": len(_scored(cases)),
+        }
         for value, members in _grouped(labelled, column).items()
         for name, cases in _grouped(members, "class").items()
     ]

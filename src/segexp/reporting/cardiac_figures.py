@@ -40,7 +40,7 @@ def bland_altman(rows: Iterable[Mapping[str, Any]]) -> Figure:
     rows = list(rows)
     agreements = agreement(rows)
     measures = [measure for measure in _TITLES if measure in agreements]
-    n_columns = max(2, min(len(measures), _PANELS_PER_ROW))
+    n_columns = max(1, min(len(measures), _PANELS_PER_ROW))
     n_rows = max(1, math.ceil(len(measures) / n_columns))
     width, height = 3.1 * n_columns + 0.9, 2.6 * n_rows + 0.7
     # Fixed margins: a layout engine would draw every panel twice.
