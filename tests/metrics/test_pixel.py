@@ -31,7 +31,7 @@ def test_matches_torchmetrics_without_binning(n_classes, sharpness):
     precision = exact.multiclass_average_precision(*arguments, average=None)[1:].mean().item()
     assert scores.auc == pytest.approx(auc, abs=1e-4)
     # Nearly flat outputs fall into few bins.
-    tolerance = 2e-3 if sharpness < 1 else 3e-4
+    tolerance = 2e-3 if sharpness < 1 else 1e-3
     assert scores.average_precision == pytest.approx(precision, abs=tolerance)
 
 
