@@ -1,6 +1,6 @@
 """All of segexp's metrics against MONAI's HD95 alone, in CPU seconds on one thread.
 
-    python benchmarks/scoring.py DATA_DIR [--noise-organs N]
+    OMP_NUM_THREADS=1 python benchmarks/scoring.py DATA_DIR [--noise-organs N]
 
 DATA_DIR holds `btcv-labels/` and `acdc/training/`. The references are real; the predictions are
 synthetic, made from them. MONAI is handed ready one-hot tensors, outside its time.
@@ -96,8 +96,8 @@ def main():
     parser.add_argument(
         "--noise-organs",
         type=int,
-        default=1,
-        help="organs to score in the noise-like CT; each can take MONAI minutes",
+        default=len(ORGANS),
+        help="organs to score in the noise-like CT; all of them take MONAI minutes",
     )
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -114,6 +114,7 @@ def main():
     for shift in ((1, 2, 3), (2, 6, 8)):
         pred = shifted_with_blobs(ct, ORGANS, shift, (2, 6, 6), rng)
         compare(f"CT, shifted by {shift} with blobs", pred, ct, ct_mm, ORGANS, 2)
+    compare("CT, all predicted as liver", np.full_like(ct, 6), ct, ct_mm, (6,), 1)
     if organs := ORGANS[: arguments.noise_organs]:
         compare(
             f"CT, noise, {len(organs)} of 8 organs", noise(ct, ORGANS, rng), ct, ct_mm, organs, 1

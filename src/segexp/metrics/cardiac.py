@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pykdtree.kdtree import KDTree
 
 from segexp.metrics.regions import foreground_box
 
@@ -110,8 +111,6 @@ def _agreement(pred: np.ndarray, true: np.ndarray) -> dict[str, float | None]:
 
 def _wall_thickness_mm(cavity: np.ndarray, wall: np.ndarray, pixel_mm: np.ndarray) -> np.ndarray:
     """From each point of the endocardium to the epicardium in its slice; [0] without a wall."""
-    from scipy.spatial import KDTree
-
     if np.isnan(pixel_mm).any():
         return np.array([np.nan])
     cavity, wall = (np.pad(mask, [(0, 0), (1, 1), (1, 1)]) for mask in (cavity, wall))

@@ -5,6 +5,7 @@ grid is much cheaper than searching a tree. Only the rest is searched for.
 """
 
 import numpy as np
+from pykdtree.kdtree import KDTree
 
 from segexp.metrics.regions import flat_steps
 
@@ -77,15 +78,13 @@ def _cells_within(
 
 def _search(points: np.ndarray, targets: np.ndarray, spacing: np.ndarray) -> np.ndarray:
     """A tree serves a few stray points; a collapsed network scatters them everywhere."""
-    from scipy.spatial import KDTree
-
     low = np.minimum(points.min(axis=1), targets.min(axis=1))[:, None]
     shape = np.maximum(points.max(axis=1), targets.max(axis=1)) - low[:, 0] + 1
     pixels = shape[-2:].prod() * (np.ptp(targets[:-2], axis=1) + 1).prod()
     if points.shape[1] * _PIXELS_PER_SEARCH > pixels:
         return _sweep_slices(points - low, targets - low, shape[-2:], spacing)
-    tree = KDTree(targets.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=False)
-    return tree.query(points.T * spacing)[0]
+    # SciPy's tree is up to 100 times slower from inside a large surface.
+    return KDTree(targets.T * spacing, leafsize=32).query(points.T * spacing)[0]
 
 
 def _sweep_slices(
