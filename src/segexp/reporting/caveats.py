@@ -31,15 +31,17 @@ def _runs(scores: Scores) -> Iterator[str]:
     study, runs = scores.study, scores.runs
     if study.pending:
         states = Counter(run.state for run in study.pending)
-        yield (
-            f"The study is unfinished: {_tally(states)}. Each comparison uses the folds that both "
-            "sides have, and its verdict may change."
-        )
+        yield (f"The study is unfinished: {_tally(states)}. Its verdicts may change.")
     left_out = Counter(
         r.state for r in study.absent if r.state in (SUPERSEDED, UNPLANNED, NOT_SCORED)
     )
     if left_out:
         yield f"Left out, and listed under Runs: {_tally(left_out)}."
+    if runs.groupby("variant")["fold"].agg(frozenset).nunique() > 1:
+        yield (
+            "Variants have runs in different folds, so their means in the tables of scores are "
+            "over different patients. Compare them only by the verdicts, which use shared folds."
+        )
     if failed := Counter(runs["status"][runs["status"] != "finished"]):
         yield (
             f"Of {counted(len(runs), 'run')}, "
@@ -58,23 +60,22 @@ def _runs(scores: Scores) -> Iterator[str]:
 
 def _costs(scores: Scores, baseline: str) -> Iterator[str]:
     finished = scores.runs[scores.runs["status"] == "finished"]
+    found = []
     for column, name, rows in (
         ("parameters", "parameters", scores.runs),
         ("train_flops", "training FLOPs", finished),  # failed runs stop early
     ):
         costs = rows.groupby("variant")[column].median()
-        if not costs.get(baseline):
-            continue
-        ratios = costs / costs[baseline]
-        far = ratios[(ratios > _COST_RATIO) | (ratios < 1 / _COST_RATIO)].sort_values()
-        if not far.empty:
-            extremes = dict.fromkeys([far.index[0], far.index[-1]])
-            listed = " and ".join(f"{variant} has {far[variant]:.3g}" for variant in extremes)
-            among = f" (the extremes of {len(far)} variants)" if len(far) > len(extremes) else ""
-            yield (
-                f"Variants differ in {name}: {listed} times the baseline's{among}. A difference "
-                "may come from that, and not from the design."
-            )
+        if costs.get(baseline):
+            ratios = costs / costs[baseline]
+            extremes = [v for v in (ratios.idxmin(), ratios.idxmax()) if _is_far(ratios[v])]
+            found += [f"{v} has {ratios[v]:.3g} times the baseline's {name}" for v in extremes]
+    if found:
+        yield f"Variants differ in cost, which may explain a difference: {'; '.join(found)}."
+
+
+def _is_far(ratio: float) -> bool:
+    return not 1 / _COST_RATIO <= ratio <= _COST_RATIO
 
 
 def _tally(states: Counter[str]) -> str:

@@ -29,7 +29,7 @@ _METHOD = (
     "Each variant is compared with the baseline on the same patients; a patient's score is the "
     "mean over classes and over that patient's scans. The standard error adds the variance over "
     "patients to the variance over seeds, and the interval is Student's. Holm's correction keeps "
-    "the chance of any false winner in the study to 5%. Intervals are not corrected."
+    "the chance of any false winner in the study to about 5%. Intervals are not corrected."
 )
 
 
@@ -98,16 +98,17 @@ def write_report(spec: ReportSpec) -> Report:
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if report.table.rows:
-        # Notes go below the table, which then fits in 80 columns.
-        *headings, _ = report.table.headings
-        shown = TerminalTable(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        *headings, _ = report.table.headings  # notes go below, to keep the table narrow
+        shown = TerminalTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
         for heading, is_text in zip(headings, report.table.is_text, strict=False):
-            justify = "left" if is_text else "right"
-            shown.add_column(Text(heading), justify=justify, overflow="fold")  # type: ignore[arg-type]
+            shown.add_column(heading, justify="left" if is_text else "right")
         for variant, verdict, *numbers, _ in report.table.cells:
             style = _TERMINAL_STYLES.get(verdict, "")
             shown.add_row(Text(variant), Text(verdict, style), *map(Text, numbers))
-        console.print(shown)
+        # A row stays on one line however narrow the terminal, so no name is cut or split.
+        shown.width = console.measure(shown, options=console.options.update_width(10_000)).maximum
+        console.print(shown, crop=False)
+        console.print()
         for variant, *_, note in report.table.cells:
             if note:
                 console.print(f"{variant}: {note}.", style="dim")
@@ -188,15 +189,15 @@ def _add_cardiac(page: _ReportPage, scores: Scores, variant: str) -> None:
 
 def _add_cases(page: _ReportPage, scores: Scores, featured: list[str], *, anonymous: bool) -> None:
     page.section("Worst cases")
-    hardest = None if anonymous else tables.hardest_cases_table(scores, featured)
+    hardest = None if anonymous else tables.hardest_cases_table(scores)
     page.saved_table("hardest_cases", hardest)
     if anonymous:
         return
     overlays = {}
     for variant in featured:
         if run := _median_run(scores, variant):
-            caption = f"{variant}: the worst validation case of its median run, seed"
-            overlays[f"{caption} {run.summary.seed}."] = run.folder.figures / "worst.png"
+            caption = f"{variant}: its median run's worst validation case."
+            overlays[caption] = run.folder.figures / "worst.png"
     page.gallery({caption: png for caption, png in overlays.items() if png.exists()})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
@@ -46,6 +47,7 @@ _PRETRAINING = {
 _LABEL_CHARACTERS = 36
 _LOG_SPAN = 20  # an axis whose values span this ratio is logarithmic
 _CURVE_POINTS = 100
+_ZOOM = 5  # intervals this many times shorter than the longest get a panel of their own
 
 
 @styled
@@ -55,21 +57,34 @@ def forest(verdicts: Verdicts) -> Figure | None:
         return None
     labels = [_label(row_label(row)) for row in rows]
     row_inches = 0.14 + 0.14 * max(label.count("\n") + 1 for label in labels)
-    figure, [axes] = new_figure(height_inches=0.75 + row_inches * len(rows))
-    axes.axvspan(-verdicts.margin, verdicts.margin, color=FAINT, linewidth=0)
-    axes.axvline(0, color=MUTED, linewidth=0.8)
-    beside = axes.get_yaxis_transform()
+    reaches = pd.DataFrame(rows)[["low", "difference", "high"]].abs().max(axis=1)
+    near = reaches[reaches < reaches.max() / _ZOOM]
+    # One collapsed variant would squeeze all other intervals to dots.
+    figure, panels = new_figure(
+        1, 1 if near.empty else 2, height_inches=0.85 + row_inches * len(rows), sharey=True
+    )
+    for axes in panels:
+        axes.axvspan(-verdicts.margin, verdicts.margin, color=FAINT, linewidth=0)
+        axes.axvline(0, color=MUTED, linewidth=0.8)
+        axes.spines["left"].set_visible(False)
+        axes.tick_params(axis="y", length=0)
+        axes.locator_params(axis="x", nbins=8 // len(panels), steps=[1, 2, 5, 10])
+    if not near.empty:
+        reach = 1.15 * max(near.max(), verdicts.margin)
+        panels[0].set_title("Full range")
+        panels[1].set(xlim=(-reach, reach), title="Near zero")
+    beside = panels[-1].get_yaxis_transform()
     for y, row in enumerate(rows):
         colour, marker = _VERDICT_STYLES.get(row["verdict"], (MUTED, "o"))
         face = colour if row["runs"] == "all" else "white"
-        axes.plot([row["low"], row["high"]], [y, y], color=colour, linewidth=1.8)
-        axes.plot(row["difference"], y, marker, color=colour, markerfacecolor=face, markersize=6.5)
-        axes.text(1.015, y, row["verdict"], color=colour, va="center", transform=beside)
-    axes.set_yticks(range(len(rows)), labels)
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.set_xlabel(f"{verdicts.metric.label} minus that of {_label(verdicts.baseline)}")
-    axes.spines["left"].set_visible(False)
-    axes.tick_params(axis="y", length=0)
+        for axes in panels:
+            axes.plot([row["low"], row["high"]], [y, y], color=colour, linewidth=1.8)
+            axes.plot(row["difference"], y, marker, color=colour, markerfacecolor=face, ms=6)
+        panels[-1].text(1.03, y, row["verdict"], color=colour, va="center", transform=beside)
+    panels[0].set_yticks(range(len(rows)), labels)
+    panels[0].set_ylim(len(rows) - 0.4, -0.6)
+    title = f"Difference in {verdicts.metric.label} from {_label(verdicts.baseline, 80)}"
+    figure.supxlabel(title, fontsize="medium")
     return figure
 
 
@@ -102,7 +117,8 @@ def learning_curves(history: pd.DataFrame, variants: Sequence[str]) -> Figure | 
 def dice_against_cost(scores: Scores, variants: Sequence[str]) -> Figure:
     figure, panels = new_figure(1, len(_COSTS), height_inches=2.5, sharey=True)
     dice = scores.over_seeds("dice")
-    styles = [series_style(index) | {"linestyle": ""} for index in range(len(variants))]
+    hollow = {"linestyle": "", "markerfacecolor": "none", "markersize": 6}  # points may coincide
+    styles = [series_style(index) | hollow for index in range(len(variants))]
     for axes, (column, title) in zip(panels, _COSTS.items(), strict=True):
         cost = scores.over_seeds(column)["mean"]
         rest = cost.index.difference(variants)
@@ -165,7 +181,7 @@ def pretraining_length(scores: Scores) -> Figure | None:
         _curve(axes, length, dice, 0)
         _scale_x(axes, length, _PRETRAINING[column], linear=column == "pretraining_top1")
     panels[0].set_ylabel("Dice")
-    names = ["Pretrained", *(f"From scratch: {variant}" for variant in scratch[: len(styles)])]
+    names = ["Pretrained", *(f"From scratch ({variant})" for variant in scratch[: len(styles)])]
     _legend(figure, names, [series_style(0), *styles])
     return figure
 
@@ -210,12 +226,14 @@ def confusion_matrices(scores: Scores, variants: Sequence[str]) -> Figure | None
         shares = 100 * matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
         texts = {cell: f"{share:.0f}" for cell, share in np.ndenumerate(shares) if share >= 0.5}
         _heatmap(axes, shares, texts, 0, 100)
-        axes.set_title(_label(variant, 90 // columns))
+        axes.set_title(_label(variant, 84 // columns), fontsize=7.5)
         if index % columns == 0:
             axes.set_yticks(range(len(names)), names)
             axes.set_ylabel("Reference")
         if index >= len(counts) - columns:
-            axes.set_xticks(range(len(names)), names, rotation=35, ha="right")
+            axes.set_xticks(
+                range(len(names)), names, rotation=35, ha="right", rotation_mode="anchor"
+            )
     for axes in panels[len(counts) :]:
         axes.remove()
     figure.supxlabel("Prediction", fontsize="medium")
@@ -244,8 +262,8 @@ def _heatmap(axes: Axes, values: Any, texts: dict[Any, str], low: float, high: f
     rows, columns = values.shape
     edges = np.arange(columns + 1) - 0.5, np.arange(rows + 1) - 0.5
     span = (high - low) or 1
-    limits = {"vmin": low - 0.04 * span, "vmax": low + 1.15 * span}
-    axes.pcolormesh(*edges, values, cmap="Blues", edgecolors="white", linewidth=1, **limits)
+    shades = Normalize(low - 0.04 * span, low + 1.15 * span)
+    axes.pcolormesh(*edges, values, cmap="Blues", norm=shades, edgecolors="white", linewidth=1)
     for (y, x), text in texts.items():
         colour = "white" if values[y, x] > low + 0.65 * span else INK
         axes.text(x, y, text, ha="center", va="center", color=colour, size=8, in_layout=False)
@@ -260,7 +278,9 @@ def _scale_x(
     least, most = values.min(), values.max()
     if not linear and most >= _LOG_SPAN * least > 0:
         axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(numticks=6))
+        axes.xaxis.set_major_locator(
+            LogLocator(subs=(1, 3) if most < 100 * least else (1,), numticks=6)
+        )
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=most > 3))
@@ -287,4 +307,6 @@ def _legend(figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any
 
 
 def _label(name: str, characters: int = _LABEL_CHARACTERS) -> str:
-    return literal(textwrap.fill(name, characters))
+    # A long name breaks after the commas between its choices.
+    spaced = name.replace(",", ", ") if len(name) > characters else name
+    return literal(textwrap.fill(spaced, characters))

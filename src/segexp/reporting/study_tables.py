@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
@@ -120,23 +119,21 @@ def cardiac_table(scores: Scores, cardiac: pd.DataFrame) -> Table:
         if cells:
             rows.append({"Variant": variant} | cells)
     caption = (
-        "Prediction minus reference: the bias, and its 95% limits of agreement, pooled over runs. "
+        "Prediction minus reference. The bias, and its 95% limits of agreement, pooled over runs. "
         "The CSV file has every measure."
     )
     return Table(caption, rows, records)
 
 
-def hardest_cases_table(scores: Scores, variants: list[str]) -> Table:
-    caption = "The cases with the lowest mean Dice over variants and runs."
+def hardest_cases_table(scores: Scores) -> Table:
+    caption = "The hardest cases. Mean Dice over all variants and runs."
     if not scores.scored():
         return Table(caption, [])
-    dice = scores.cases.pivot_table("dice", "case", "variant")
-    hardest = dice.loc[dice.mean(axis=1).nsmallest(_HARDEST_CASES).index].reindex(columns=variants)
-    records: list[dict[Any, Any]] = hardest.to_dict("records")
-    headings = {name: f"Dice, {name}" for name in variants}
+    dice = scores.cases.pivot_table("dice", "case", "class").reindex(columns=scores.study.classes)
     rows = [
-        {"Case": case} | {headings[name]: number(value, 3) for name, value in record.items()}
-        for case, record in zip(hardest.index, records, strict=True)
+        {"Case": str(case), "All classes": number(mean, 3)}
+        | {name: number(value, 3) for name, value in dice.loc[case].items()}
+        for case, mean in dice.mean(axis=1).nsmallest(_HARDEST_CASES).items()
     ]
     return Table(caption, rows)
 
@@ -157,7 +154,7 @@ def outcome_table(scores: Scores) -> Table:
             | {kind.capitalize(): str(count) for kind, count in counts.items()}
             | {"Collapse rate": BLANK if rate is None else f"{rate:.0%}"}
         )
-    caption = "The collapse rate is the share of ended runs that collapsed or diverged."
+    caption = "Outcomes. The collapse rate is the share of ended runs that collapsed or diverged."
     return Table(caption, rows, records)
 
 

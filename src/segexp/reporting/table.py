@@ -86,7 +86,7 @@ class Table:
 def number(value: float | None, decimals: int, *, signed: bool = False) -> str:
     if value is None or value != value:
         return BLANK
-    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("-", MINUS)
+    return f"{value:{'+' if signed else 'z'},.{decimals}f}".replace("-", MINUS)
 
 
 def counted(count: int, noun: str) -> str:

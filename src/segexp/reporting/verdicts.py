@@ -88,34 +88,37 @@ def finding(verdicts: Verdicts, scores: Scores) -> str:
     frame, metric = verdicts.all_runs, verdicts.metric
     if frame.empty:
         mean = verdicts.amount(scores.over_seeds(metric.column)["mean"].iloc[0])
-        return (
-            f"{verdicts.baseline} scores {mean} {metric.unit}; there is nothing to compare it with."
-        )
+        return f"{verdicts.baseline} scores {mean} {metric.unit}; it is the only variant."
 
     def having(verdict: str) -> pd.DataFrame:
         rows = frame[frame["verdict"] == verdict]
-        return rows.sort_values("difference", key=abs, ascending=False)
+        wins = verdict in ("better", "worse")
+        return rows.sort_values("difference", key=abs, ascending=False) if wins else rows
 
     clauses = []
     for verdict in ("better", "worse"):
         if not (rows := having(verdict)).empty:
             first, *rest = rows.to_dict("records")
-            low, high = sorted((abs(first["low"]), abs(first["high"])))
+            sizes = sorted(abs(first[column]) for column in ("low", "difference", "high"))
+            low, size, high = map(verdicts.amount, sizes)
             clause = (
-                f"{first['variant']} is {verdict} by {verdicts.amount(abs(first['difference']))} "
-                f"{metric.unit} (95% interval {verdicts.amount(low)} to {verdicts.amount(high)})"
+                f"{_quoted(first['variant'])} is {verdict} by {size} {metric.unit} "
+                f"(95% interval {low} to {high})"
             )
-            others = rows.iloc[1:]
-            clauses.append(f"{clause}, and {_are(others)} {verdict} by less" if rest else clause)
+            if rest:
+                clause += f", and {_names(rows[1:])} {_is(rows[1:])} also {verdict}"
+            clauses.append(clause)
     if not (rows := having("equivalent")).empty:
-        clauses.append(f"{_are(rows)} equivalent within {verdicts.margin:g} {metric.unit}")
+        clauses.append(
+            f"{_names(rows)} {_is(rows)} equivalent within {verdicts.margin:g} {metric.unit}"
+        )
     if not (rows := having("inconclusive")).empty:
         clauses.append(f"the data cannot tell for {_names(rows)}")
     if not (rows := having(NO_VERDICT)).empty:
         notes = set(rows["note"])
         reason = f" ({notes.pop().lower()})" if len(notes) == 1 else ""
         clauses.append(f"there is no verdict on {_names(rows)}{reason}")
-    return f"Against {verdicts.baseline}, {'; '.join(clauses)}."
+    return f"Against {_quoted(verdicts.baseline)}, {'; '.join(clauses)}."
 
 
 def scope(scores: Scores) -> str:
@@ -143,7 +146,7 @@ def verdict_table(verdicts: Verdicts) -> Table:
         {
             "Variant": row_label(row),
             "Verdict": row["verdict"],
-            f"{metric.label} difference": verdicts.amount(row["difference"], signed=True),
+            "Difference": verdicts.amount(row["difference"], signed=True),
             "95% interval": _interval(verdicts, row),
             "p (Holm)": "<0.001" if row["p"] < 0.001 else number(row["p"], 3),
             "Detectable": verdicts.amount(row["detectable"]),
@@ -152,8 +155,9 @@ def verdict_table(verdicts: Verdicts) -> Table:
         for row in records
     ]
     caption = (
-        f"Each variant minus {verdicts.baseline}; {'lower' if metric.is_distance else 'higher'} is "
-        "better. Intervals cover the choice of patients and the noise between runs. Equivalent "
+        f"Verdicts on {metric.label}. Each variant minus {verdicts.baseline}; "
+        f"{'lower' if metric.is_distance else 'higher'} is better. Intervals cover the choice of "
+        "patients and the noise between runs. Equivalent "
         f"means within {verdicts.margin:g} {metric.unit}. Detectable is the smallest difference "
         "that this study would find four times in five."
     )
@@ -211,14 +215,18 @@ def _interval(verdicts: Verdicts, row: dict[Any, Any]) -> str:
 
 
 def _names(rows: pd.DataFrame) -> str:
-    names = list(rows["variant"])
+    names = list(map(_quoted, rows["variant"]))
     if len(names) > _NAMES_IN_A_SENTENCE:
         return counted(len(names), "variant")
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _are(rows: pd.DataFrame) -> str:
-    return f"{_names(rows)} {'is' if len(rows) == 1 else 'are'}"
+def _quoted(name: str) -> str:
+    return f'"{name}"' if {",", " "} & set(name) else name
+
+
+def _is(rows: pd.DataFrame) -> str:
+    return "is" if len(rows) == 1 else "are"
 
 
 def _span(counts: pd.Series, noun: str) -> str:

@@ -1,0 +1,173 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.weightstats import ttost_paired
+
+from segexp import UserError, compare
+from segexp.reporting.statistics import estimate, holm
+
+
+def frame_of(folds=1, **scores):
+    """Arrays shaped (seeds, patients) as `compare` takes them."""
+    return pd.DataFrame(
+        {"variant": name, "seed": seed, "patient": f"p{patient}", "fold": patient % folds}
+        | {"value": value}
+        for name, values in scores.items()
+        for (seed, patient), value in np.ndenumerate(values)
+    )
+
+
+def draw(seed, effect=0.0, seeds=5, patients=20, run=0.002, interaction=0.0):
+    rng = np.random.default_rng(seed)
+    by_patient = 0.05 * np.sin(np.arange(patients)) + rng.normal(0, interaction, patients)
+    noise = rng.normal(0, run, (seeds, 1)) + rng.normal(0, 0.003, (seeds, patients))
+    return 0.85 + effect + by_patient + noise
+
+
+def test_each_verdict():
+    scores = {"up": draw(1, 0.03), "down": draw(2, -0.03), "same": draw(3)}
+    frame = frame_of(base=draw(0), **scores, noisy=draw(4, run=0.05))
+    result = compare(frame, baseline="base")
+    assert list(result.columns[:6]) == ["variant", "difference", "low", "high", "p", "verdict"]
+    assert list(result["variant"]) == ["up", "down", "same", "noisy"]
+    assert list(result["verdict"]) == ["better", "worse", "equivalent", "inconclusive"]
+    flipped = compare(frame, baseline="base", higher_is_better=False)
+    assert list(flipped["verdict"][:2]) == ["worse", "better"]
+    assert list(flipped["difference"]) == list(result["difference"])
+
+
+def test_with_run_noise_alone_it_is_welchs_test():
+    a, b = np.array([0.80, 0.83, 0.81]), np.array([0.84, 0.90, 0.85, 0.88, 0.93])
+    patients = np.linspace(-0.05, 0.05, 6)
+    [row] = compare(frame_of(a=a[:, None] + patients, b=b[:, None] + patients), "a").itertuples()
+    welch = stats.ttest_ind(b, a, equal_var=False)
+    assert (row.p, row.df) == pytest.approx((welch.pvalue, welch.df))
+    assert (row.low, row.high) == pytest.approx(welch.confidence_interval())
+
+
+def test_without_run_noise_it_is_the_paired_test_and_tost():
+    a, b = draw(0)[0], draw(1, 0.004)[0]
+    [row] = compare(frame_of(a=np.tile(a, (3, 1)), b=np.tile(b, (3, 1))), "a").itertuples()
+    paired = stats.ttest_rel(b, a)
+    assert row.p == pytest.approx(paired.pvalue)
+    assert (row.low, row.high) == pytest.approx(paired.confidence_interval())
+    assert row.p_equivalent == pytest.approx(2 * ttost_paired(b, a, -0.01, 0.01)[0])
+
+
+def test_holm_matches_statsmodels_and_counts_pending_comparisons():
+    p = np.random.default_rng(0).uniform(0, 0.3, (20, 5))
+    assert holm(p) == pytest.approx(np.array([multipletests(row, method="holm")[1] for row in p]))
+    assert holm(np.array([np.nan, 0.02])) == pytest.approx([np.nan, 0.04], nan_ok=True)
+
+
+def test_the_family_is_corrected_but_the_intervals_are_not():
+    scores = {"base": draw(0), "a": draw(1, 0.03)}
+    alone = compare(frame_of(**scores), "base").iloc[0]
+    among = compare(frame_of(**scores, b=draw(2), c=draw(3)), "base").iloc[0]
+    assert among["p"] == pytest.approx(3 * alone["p"])
+    assert (among["low"], among["high"]) == (alone["low"], alone["high"])
+    assert among["detectable"] > alone["detectable"]
+
+
+def test_a_real_difference_inside_the_margin_is_equivalent():
+    frame = frame_of(a=draw(0, run=0), b=draw(1, 0.004, run=0))
+    assert compare(frame, "a")["verdict"].item() == "equivalent"
+    assert compare(frame, "a", margin=0.001)["verdict"].item() == "better"
+
+
+def test_scans_of_one_patient_add_no_evidence():
+    frame = frame_of(a=draw(0), b=draw(1, 0.005))
+    scans = pd.concat([frame.assign(value=frame["value"] + shift) for shift in (-0.01, 0, 0.01)])
+    pd.testing.assert_frame_equal(compare(scans.sample(frac=1), "a"), compare(frame, "a"))
+
+
+@pytest.mark.parametrize("shape", [{"seeds": 1}, {"patients": 1}])
+def test_one_seed_or_patient_gives_numbers_and_no_verdict(shape):
+    a, b = draw(0, **shape), draw(1, 0.1, **shape)
+    [row] = compare(frame_of(folds=5, a=a, b=b), "a").itertuples()
+    assert row.verdict == "no verdict"
+    assert row.difference == pytest.approx(b.mean() - a.mean())
+    assert np.isnan([row.low, row.high, row.p]).all()
+
+
+def test_constant_scores_are_judged_without_dividing_by_zero():
+    zero, some = np.zeros((3, 4)), np.full((3, 4), 0.1)
+    result = compare(frame_of(a=some, b=some, c=zero), "a")
+    assert list(result["verdict"]) == ["equivalent", "worse"]
+
+
+def test_more_seeds_help_only_against_run_noise():
+    frame = frame_of(a=draw(0), noisy=draw(1, run=0.03), uneven=draw(2, interaction=0.06))
+    assert list(compare(frame, "a")["more_seeds_help"]) == [True, False]
+
+
+def test_an_unfinished_study_is_compared_on_the_folds_both_have():
+    a, b = draw(0), draw(1)
+    a[:, 4::5] -= 0.5  # a hard fold, which b has not reached
+    frame = frame_of(folds=5, a=a, b=b)
+    reached = (frame["fold"] < 3) | ((frame["fold"] == 3) & (frame["seed"] == 0))
+    [row] = compare(frame[(frame["variant"] == "a") | reached], "a").itertuples()
+    shared = np.arange(20) % 5 < 3
+    assert (row.folds, row.patients, row.verdict) == (3, 12, "equivalent")
+    assert row.difference == pytest.approx((b - a)[:, shared].mean())
+
+
+def test_folds_that_share_test_patients_do_not_multiply_them():
+    folds = [frame_of(a=draw(k), b=draw(9 + k, 0.01)).assign(fold=k) for k in range(3)]
+    together = compare(pd.concat(folds), "a").drop(columns="folds")
+    averaged = compare(pd.concat(folds).drop(columns="fold"), "a").drop(columns="folds")
+    pd.testing.assert_frame_equal(together, averaged)
+    assert together["patients"].item() == 20
+
+
+def test_intervals_cover_when_runs_are_missing():
+    rng = np.random.default_rng(0)
+    runs = rng.normal(0, 0.01, (2, 2000, 4, 5)) + rng.normal(0, 0.005, (2, 2000, 4, 1))
+    runs[0, :, 2:, 3:] = runs[1, :, 0, :2] = np.nan
+    a, b = np.repeat(runs, 4, axis=-1) + rng.normal(0, 0.01, (2, 2000, 4, 20))
+    found = estimate(a, b, np.arange(20))
+    assert np.mean(np.abs(found.difference) < found.half_width) > 0.94
+
+
+def test_the_detectable_difference_is_found_about_four_times_in_five():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(0, 0.01, (2, 2000, 8, 1)) + rng.normal(0, 0.005, (2, 2000, 8, 20))
+    found = estimate(a, b, np.arange(20))
+    shifted = found.difference + np.median(found.detectable(1))
+    assert np.mean(shifted > found.half_width) == pytest.approx(0.8, abs=0.04)
+
+
+@pytest.mark.parametrize("noise", ["typical", "run noise dominates", "seed shared by folds"])
+@pytest.mark.parametrize(("seeds", "patients", "folds"), [(3, 4, 1), (3, 20, 5), (10, 20, 1)])
+def test_error_rates_in_simulation(noise, seeds, patients, folds):
+    simulation = runpy.run_path(Path(__file__).parents[2] / "benchmarks/statistics_simulation.py")
+    noise = simulation["NOISES"][noise]
+    shifts = simulation["shifts_for"](noise, (0, *simulation["EFFECTS"]))
+    rates = simulation["simulate"](noise, shifts, seeds, patients, folds, 2000)
+    assert max(rates["false winner, 2 variants"], rates["false winner, 5 variants"]) < 0.06
+    assert rates["false equivalent"] < 0.05
+    assert rates["coverage"] > 0.93
+    assert rates["naive, 5 variants"] > rates["false winner, 5 variants"]
+    assert rates["width over oracle"] < 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: f.drop(columns="seed"), "no 'seed' column"),
+        (lambda f: f.drop(index=3), "'a' with seed 0 lacks p3"),
+        (lambda f: f.assign(value=f["value"].mask(f.index == 3)), "not a finite number"),
+        (lambda f: f.assign(value=np.inf), "not a finite number"),
+        (lambda f: f.assign(fold=f["variant"]), "no fold in common"),
+        (lambda f: f[f["variant"] == "a"], "no variant to compare"),
+        (lambda f: f[f["variant"] == "b"], "Unknown baseline 'a'"),
+    ],
+)
+def test_refusals(spoil, message):
+    with pytest.raises(UserError, match=message):
+        compare(spoil(frame_of(a=draw(0), b=draw(1))), "a")
