@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from segexp.errors import UserError
 from segexp.files import write_text
+from segexp.specs.base import AxisValue
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 Status = Literal["finished", "collapsed", "diverged"]
-AxisValue = bool | int | float | str | None
 Record = TypeVar("Record", bound=BaseModel)
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
@@ -227,7 +227,6 @@ def read_table(path: Path) -> "pd.DataFrame":
         return pd.read_csv(
             path,
             converters=dict.fromkeys(_TEXT_COLUMNS, lambda text: text.removeprefix("'")),
-            float_precision="round_trip",
         )
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from error

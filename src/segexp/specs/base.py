@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from segexp.errors import UserError
 
+AxisValue = bool | int | float | str | None
 Share = Annotated[float, Field(ge=0, le=1)]
 # Hydra reads `study=2024` as a number.
 Text = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]

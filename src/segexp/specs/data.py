@@ -112,12 +112,16 @@ class AugmentSpec(Spec):
     soft_labels: bool = False
     """Interpolate labels like the image, where otherwise the nearest is taken."""
 
+    def mirrors(self, plan: "Plan") -> bool:
+        return self.flips == "always" or (self.flips == "safe" and plan.cardiac)
+
 
 class Intensity(Spec):
     """How one input channel is normalised."""
 
     method: Literal["zscore", "minmax", "window"]
     window_hu: tuple[float, float] | None = None
+    hounsfield: bool = False  # the training scans were CT in Hounsfield units
 
 
 class Plan(Spec):

@@ -91,9 +91,12 @@ class ModelSpec(Spec):
 
     @property
     def level_channels(self) -> tuple[int, ...]:
+        return self.channels_of(self.depth)
+
+    def channels_of(self, levels: int) -> tuple[int, ...]:
         if isinstance(self.channels, tuple):
-            return self.channels
-        doubled = (self.channels * 2**level for level in range(self.depth))
+            return self.channels[:levels]
+        doubled = (self.channels * 2**level for level in range(levels))
         return tuple(min(count, self.max_channels or count) for count in doubled)
 
     @model_validator(mode="after")
@@ -130,6 +133,17 @@ class NetworkSpec(Spec):
     lateral: Part = Part(name="concat")
     stem: Part = Part(name="none")
     init: InitSpec = InitSpec()
+
+    @staticmethod
+    def from_keywords(choices: dict[str, Any]) -> "NetworkSpec":
+        """Groups take a name or a dict; any other keyword is one of the model's values."""
+        groups = {
+            key: {"name": value} if isinstance(value, str) else value
+            for key, value in choices.items()
+            if key in NetworkSpec.model_fields
+        }
+        model = {key: value for key, value in choices.items() if key not in groups}
+        return NetworkSpec.parse({"model": model, **groups})
 
     @model_validator(mode="after")
     def _every_choice_has_an_effect(self) -> Self:

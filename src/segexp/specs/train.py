@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from segexp.specs.base import Share, Spec, Text
+from segexp.specs.base import AxisValue, Share, Spec, Text
 from segexp.specs.data import AugmentSpec, DataSpec
 from segexp.specs.network import NetworkSpec
 
@@ -124,4 +124,4 @@ class TrainSpec(JobSpec):
     scoring: ScoringSpec = ScoringSpec()
     test: bool = False
     """Also score the test split."""
-    axes: dict[str, bool | int | float | str | None] = {}
+    axes: dict[str, AxisValue] = {}

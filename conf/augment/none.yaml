@@ -1,0 +1,1 @@
+# Every default of the spec is "no change".

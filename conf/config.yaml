@@ -1,0 +1,25 @@
+# Later entries win. A value that no file sets has the plain default in segexp/specs.
+#
+# So that the command line always wins, a model or an experiment picks the options of other groups,
+# and sets a value directly only if no group's option sets it.
+defaults:
+  - train_defaults
+  - _self_
+  - data: phantom
+  - augment: default
+  - init: he_fan_out
+  - downsampling: maxpool
+  - upsampling: transposed
+  - skip: none
+  - lateral: concat
+  - stem: none
+  - model: unet
+  - loss: dice_ce
+  - optim: muon
+  - trainer: single
+  - logger: wandb
+  - experiment: null
+
+data:
+  foreground_share: 0.85
+  context: 1

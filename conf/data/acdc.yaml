@@ -1,0 +1,2 @@
+name: acdc
+root: ${oc.env:ACDC_ROOT,null}

@@ -1,0 +1,1 @@
+name: he_fan_in

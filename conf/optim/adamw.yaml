@@ -1,0 +1,5 @@
+name: adamw
+lr: 4e-3
+weight_decay: 0.05
+schedule: linear
+warmup: 0.05

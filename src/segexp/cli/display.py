@@ -1,0 +1,127 @@
+"""What a run shows in the terminal."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from segexp.runs import SplitScores, Summary
+from segexp.specs.data import Plan
+
+SYNTHETIC = "The data are synthetic: these scores say nothing about real scans."
+NO_SPACING = "These files hold no voxel spacing, so values in mm and mL are blank."
+
+_COLUMNS = {"dice": "Dice", "iou": "IoU", "hd95_mm": "HD95 mm", "assd_mm": "ASSD mm", "nsd": "NSD"}
+_LOG_LINES = 10
+
+
+def console() -> Console:
+    """Users' names are printed as they are, and paths are never broken across lines."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def describe_plan(plan: Plan) -> str:
+    if plan.resize:
+        grid = "resized to {} x {}".format(*plan.resize)
+    else:
+        grid = f"at {plan.spacing_mm:g} mm" if plan.spacing_mm else "at their own pixel size"
+    crop = ", cropped or padded to {} x {}".format(*plan.crop) if plan.crop else ""
+    intensities = [
+        "window {:g} to {:g}".format(*one.window_hu) if one.window_hu else one.method
+        for one in plan.intensity
+    ]
+    return (
+        f"Classes: {', '.join(plan.class_names)}. Slices: {plan.slice_axis}, {grid}{crop}. "
+        f"Patch: {plan.patch_size[0]} x {plan.patch_size[1]}. Intensity: {', '.join(intensities)}."
+    )
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, float], None]]:
+    """A live bar in a terminal, and a few plain lines in a log."""
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+    terminal = console()
+    bar = Progress(
+        *columns,
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=terminal,
+        refresh_per_second=2,
+        transient=True,
+        disable=not terminal.is_terminal,
+    )
+    task = bar.add_task("", total=None, visible=False)
+
+    def show(step: int, total: int, loss: float) -> None:
+        before = bar.tasks[0].completed
+        text = "" if math.isnan(loss) else f"loss {loss:.4f}"
+        bar.update(task, completed=step, total=total, description=text, visible=True)
+        if bar.disable and text and step * _LOG_LINES // total > before * _LOG_LINES // total:
+            left = bar.tasks[0].time_remaining or 0
+            print(f"Step {step}/{total}, {text}, {left:.0f} s left", flush=True)
+
+    with bar:
+        yield show
+
+
+def print_scores(title: str, scores: SplitScores) -> None:
+    table = Table("Class", box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    for heading in (*_COLUMNS.values(), "Missed", "False alarms"):
+        table.add_column(heading, justify="right")
+    for name, values in scores.per_class.items():
+        counts = [f"{values[count]:.0f}" for count in ("misses", "false_alarms")]
+        table.add_row(name, *(["absent"] if values["dice"] is None else _cells(values) + counts))
+    means = {metric: getattr(scores, f"mean_{metric}") for metric in _COLUMNS}
+    table.add_row("mean", *_cells(means), style="bold")
+    terminal = console()
+    terminal.print(table)
+    if scores.mean_dice is not None and scores.mean_hd95_mm is None:
+        terminal.print(NO_SPACING)
+    if scores.never_predicted:
+        terminal.print(f"Never predicted: {', '.join(scores.never_predicted)}.")
+    for protocol, values in scores.protocols.items():
+        shown = [f"{k.removeprefix('mean_')} {v:.3f}" for k, v in values.items() if v is not None]
+        terminal.print(f"Protocol {protocol}: {', '.join(shown)}.")
+    errors = [
+        f"{side.upper()} {error:.1f}"
+        for side in ("lv", "rv")
+        if (error := scores.cardiac.get(f"{side}_ef_percent", {}).get("mae")) is not None
+    ]
+    if errors:
+        terminal.print(f"Mean ejection-fraction error, in points: {', '.join(errors)}.")
+
+
+def print_summary(summary: Summary) -> None:
+    terminal = console()
+    for split, scores in summary.scores.items():
+        patients = len(summary.data.patients[split])
+        print_scores(f"{split}: {patients} patients, split {summary.data.split}", scores)
+    terminal.print(
+        f"{summary.parameters.trainable:,} parameters, {summary.steps:,} steps, "
+        f"{summary.train_flops / 1e15:.3g} PFLOP in {summary.train_seconds:.0f} s "
+        f"({summary.slices_per_second:.0f} slices/s; {summary.hardware})."
+    )
+    notes = {
+        SYNTHETIC: summary.data.synthetic,
+        "data.split=overfit scores the training patients: a debugging aid, not a result.": (
+            summary.data.split == "overfit"
+        ),
+        "The run collapsed: its output is constant. Try more steps, or a lower optim.lr.": (
+            summary.status == "collapsed"
+        ),
+        "The run diverged: its loss blew up. Try a lower optim.lr.": summary.status == "diverged",
+    }
+    for note, applies in notes.items():
+        if applies:
+            terminal.print(note)
+
+
+def _cells(values: Mapping[str, float | None]) -> list[str]:
+    return [
+        "" if (value := values[metric]) is None else f"{value:.{2 if 'mm' in metric else 4}f}"
+        for metric in _COLUMNS
+    ]

@@ -1,0 +1,122 @@
+"""What every verb does alike: read `.env`, parse `key=value`, show help, and report mistakes."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from segexp.errors import UserError, unknown_name
+
+if TYPE_CHECKING:
+    from segexp.specs.base import Spec
+
+Options = TypeVar("Options", bound="Spec")
+
+MISTAKE, INTERRUPTED = 2, 130
+
+
+class Command(Protocol):
+    def __call__(self, arguments: Sequence[str] | None = None) -> int: ...
+
+
+def command(main: Callable[[list[str]], int]) -> Command:
+    """Make a function of the arguments into an entry point that returns an exit code."""
+
+    @wraps(main)
+    def guarded(arguments: Sequence[str] | None = None) -> int:
+        _show_messages()
+        try:
+            load_env()
+            return main(list(sys.argv[1:] if arguments is None else arguments))
+        except UserError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            return MISTAKE
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            return INTERRUPTED
+
+    return guarded
+
+
+def load_env() -> None:
+    """The working folder's `.env`. Variables that are already set win."""
+    if (path := Path(".env")).is_file():
+        from dotenv import load_dotenv
+
+        try:
+            load_dotenv(path, encoding="utf-8-sig")
+        except UnicodeError as error:
+            raise UserError(f"{path.absolute()} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return "--help" in arguments or "-h" in arguments
+
+
+def print_help(doc: str | None, kind: type["Spec"], extra: str = "") -> int:
+    """`doc` is the verb's docstring: its job, then its examples."""
+    options = dict(described_options(kind))
+    width = max(map(len, options)) + 2
+    lines = [f"  {key:<{width}}{text}" for key, text in options.items()]
+    print(doc, *[extra] * bool(extra), "Options:", *lines, sep="\n")
+    return 0
+
+
+def describe_groups(names: Sequence[str]) -> str:
+    from segexp.files import bundled
+
+    groups = {name: sorted((bundled("conf") / name).glob("*.yaml")) for name in names}
+    lines = [
+        f"  {name:<14}{', '.join(f.stem for f in files)}" for name, files in groups.items() if files
+    ]
+    return "\n".join(
+        ["Groups (--cfg job prints the values that your choices come to):", *lines, ""]
+    )
+
+
+def described_options(kind: type["Spec"], prefix: str = "") -> Iterator[tuple[str, str]]:
+    from segexp.specs.base import Spec
+
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, Spec):
+            inner = described_options(type(field.default), f"{prefix}{name}.")
+            # These two are set by a group's YAML file.
+            yield from (option for option in inner if not option[0].endswith((".name", ".options")))
+        elif field.description:
+            yield f"{prefix}{name}", field.description
+
+
+def parse_options(kind: type[Options], arguments: Sequence[str]) -> Options:
+    """Flat `key=value` options. Values stay as typed, apart from `null` and `[a,b]` lists."""
+    values: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"'{argument}' is not of the form key=value. See --help.")
+        if key not in kind.model_fields:
+            raise unknown_name("option", key, kind.model_fields)
+        values[key] = None if text == "null" else text
+        if text.startswith("[") and text.endswith("]") and not Path(text).exists():
+            values[key] = [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]
+    return kind.parse(values)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `print` finds the current stream, which a live display may have taken over.
+        warning = record.levelno >= logging.WARNING
+        print(
+            ("Warning: " if warning else "") + record.getMessage(),
+            file=sys.stderr if warning else None,
+            flush=True,
+        )
+
+
+def _show_messages() -> None:
+    logger = logging.getLogger("segexp")
+    if not logger.handlers:
+        logger.addHandler(_Messages())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

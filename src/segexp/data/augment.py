@@ -1,0 +1,145 @@
+"""Augmenting a whole batch at once, on the training device.
+
+The host draws a few numbers per sample. The device does the rest in fixed-shape operations with
+no random state, so that a step can be replayed as a CUDA graph.
+"""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from segexp.data.grid import as_input
+from segexp.seeds import random_stream
+from segexp.specs.data import AugmentSpec, Plan
+
+_NOISE_OFFSETS = 2**20
+_ELASTIC_KNOTS = 5
+
+
+class Draw(IntEnum):
+    """Columns of a sample's drawn numbers. After them: a 2x2 matrix, then elastic knots."""
+
+    GAMMA = 0
+    GAIN = 1
+    OFFSET = 2
+    NOISE_LEVEL = 3
+    NOISE_START = 4
+    BLUR = 5
+    LOW_RESOLUTION = 6
+    REVERSE = 7
+
+
+class Augmenter:
+    def __init__(self, spec: AugmentSpec, plan: Plan, device: torch.device) -> None:
+        self.spec, self.plan = spec, plan
+        self.mirrors = spec.mirrors(plan)
+        self.window_size = self._window_size()
+        rows, columns = (torch.arange(side) - (side - 1) / 2 for side in plan.patch_size)
+        self.pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).to(device)
+        self.classes = torch.arange(1, len(plan.classes) + 1, device=device)[:, None, None]
+        values = len(plan.intensity) * (2 * plan.context + 1) * math.prod(plan.patch_size)
+        noise = random_stream(0, "noise").standard_normal(values + _NOISE_OFFSETS, np.float32)
+        self.noise_by_start = torch.from_numpy(noise).to(device).unfold(0, values, 1)
+
+    def draw(self, seed: int, step: int, count: int) -> Tensor:
+        spec, rng = self.spec, random_stream(seed, "augment", step)
+
+        def signed() -> np.ndarray:
+            return rng.uniform(-1, 1, count)
+
+        def chance(share: float) -> np.ndarray:
+            return rng.random(count) < share
+
+        columns = {
+            Draw.GAMMA: spec.gamma ** signed(),
+            Draw.GAIN: spec.contrast ** signed(),
+            Draw.OFFSET: spec.brightness * signed(),
+            Draw.NOISE_LEVEL: spec.noise * rng.random(count) * chance(1 / 3),
+            Draw.NOISE_START: rng.integers(_NOISE_OFFSETS, size=count),
+            Draw.BLUR: rng.uniform(0.3, 1, count) * chance(spec.blur),
+            Draw.LOW_RESOLUTION: chance(spec.low_resolution),
+            Draw.REVERSE: chance(0.5),
+        }
+        angle = np.radians(spec.rotation_degrees) * signed()
+        angle += spec.quarter_turns * rng.integers(4, size=count) * np.pi / 2
+        rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        stretch = spec.stretch ** (signed() / 2)
+        scales = spec.zoom ** signed() * np.array([stretch, 1 / stretch])
+        scales *= np.where([chance(0.5 * self.mirrors), chance(0.5 * self.mirrors)], -1, 1)
+        knots = rng.uniform(-1, 1, (2, _ELASTIC_KNOTS**2, count)) * chance(1 / 3)
+        knots *= spec.elastic * min(self.plan.patch_size)
+        # grid_sample measures from -1 to 1 across the window, columns first.
+        per_pixel = 2 / np.array(self.window_size[::-1])[:, None, None]
+        geometry = [(part * per_pixel).reshape(-1, count) for part in (rotation * scales, knots)]
+        numbers = np.vstack([*(columns[column] for column in Draw), *geometry])
+        return torch.from_numpy(np.ascontiguousarray(numbers.T, np.float32))
+
+    def __call__(self, windows: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """Network inputs, and class probabilities (batch, classes, rows, columns) as targets."""
+        places = self._places(draws[:, len(Draw) :])
+        images = windows[:, :, :-1].float()
+        images = F.grid_sample(images.flatten(1, 2), places, align_corners=False)
+        targets = self._targets(windows[:, self.plan.context, -1:].float(), places)
+        images = self._vary_appearance(images, draws[:, : len(Draw), None, None, None].unbind(1))
+        return as_input(images, self.plan), targets
+
+    def _window_size(self) -> tuple[int, int]:
+        """The area that a patch can come from, with the patch's parity so that pixels line up."""
+        spec, (rows, columns) = self.spec, self.plan.patch_size
+        angles = np.radians(np.linspace(0, spec.rotation_degrees, 46))
+        if spec.quarter_turns:
+            angles = np.concatenate([angles, angles + np.pi / 2])
+        cos, sin = np.abs(np.cos(angles)), np.abs(np.sin(angles))
+        spans = (rows * cos + columns * sin).max(), (rows * sin + columns * cos).max()
+        growth, slack = spec.zoom * spec.stretch**0.5, 2 * spec.elastic * min(rows, columns)
+        margins = [
+            math.ceil((s * growth + slack - side) / 2)
+            for s, side in zip(spans, (rows, columns), strict=True)
+        ]
+        return rows + 2 * margins[0], columns + 2 * margins[1]
+
+    def _places(self, geometry: Tensor) -> Tensor:
+        matrices = geometry[:, :4].view(-1, 1, 2, 2)
+        places = (self.pixels.flatten(0, 1) @ matrices[:, 0].mT).unflatten(1, self.plan.patch_size)
+        if self.spec.elastic:
+            knots = geometry[:, 4:].reshape(-1, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS)
+            shifts = F.interpolate(knots, self.plan.patch_size, mode="bicubic")
+            places = places + shifts.permute(0, 2, 3, 1)
+        return places
+
+    def _targets(self, labels: Tensor, places: Tensor) -> Tensor:
+        if self.spec.soft_labels:
+            foreground = F.grid_sample(
+                (labels == self.classes).float(), places, align_corners=False
+            )
+        else:
+            nearest = F.grid_sample(labels, places, mode="nearest", align_corners=False)
+            foreground = (nearest == self.classes).float()
+        return torch.cat([1 - foreground.sum(1, keepdim=True), foreground], dim=1)
+
+    def _vary_appearance(self, images: Tensor, draws: tuple[Tensor, ...]) -> Tensor:
+        spec = self.spec
+        if spec.reverse_slices and self.plan.context:
+            reversed_ = images.unflatten(1, (-1, len(self.plan.intensity))).flip(1).flatten(1, 2)
+            images = images.lerp(reversed_, draws[Draw.REVERSE])
+        if spec.blur:
+            blurred = F.avg_pool2d(images, 3, stride=1, padding=1, count_include_pad=False)
+            images = images.lerp(blurred, draws[Draw.BLUR])
+        if spec.low_resolution:
+            coarse = F.interpolate(F.avg_pool2d(images, 2), images.shape[-2:], mode="bilinear")
+            images = images.lerp(coarse, draws[Draw.LOW_RESOLUTION])
+        if spec.gamma > 1:
+            low = images.amin((1, 2, 3), keepdim=True)
+            span = images.amax((1, 2, 3), keepdim=True) - low + 1e-6
+            logs = (images - low).div_(span).clamp_(min=1e-6).log_()
+            images = logs.mul_(draws[Draw.GAMMA]).exp_().mul_(span).add_(low)
+        if spec.contrast > 1 or spec.brightness:
+            images = draws[Draw.OFFSET].addcmul(images, draws[Draw.GAIN])
+        if spec.noise:
+            noise = self.noise_by_start[draws[Draw.NOISE_START].flatten().long()]
+            images = images.addcmul(noise.view_as(images), draws[Draw.NOISE_LEVEL])
+        return images

@@ -1,0 +1,144 @@
+"""To the network's grid and back. Training and prediction share every line of it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from segexp.errors import UserError
+from segexp.specs.data import Intensity, Plan
+from segexp.volume import Volume
+
+MAX_GRID_SIDE = 4096
+_PIXELS_PER_CHUNK = 2**22
+
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One scan's slices: `native`, resampled to `resampled`, then cut or padded to `final`."""
+
+    native: Shape
+    resampled: Shape
+    final: Shape
+
+    @staticmethod
+    def of(volume: Volume, plan: Plan) -> "Grid":
+        _, rows, columns = volume.shape
+        resampled = plan.resize or (rows, columns)
+        if plan.spacing_mm and volume.spacing_mm:
+            scales = [size / plan.spacing_mm for size in volume.spacing_mm[1:]]
+            resampled = (max(round(rows * scales[0]), 1), max(round(columns * scales[1]), 1))
+        if max(resampled) > MAX_GRID_SIDE:
+            raise UserError(
+                f"{volume.source.path} would have slices of {resampled[0]} x {resampled[1]} pixels; "
+                f"the limit is {MAX_GRID_SIDE}. Is its spacing of {volume.spacing_mm} mm right?"
+            )
+        return Grid((rows, columns), resampled, plan.crop or resampled)
+
+    def images(self, volume: Volume, plan: Plan) -> Tensor:
+        """Normalised slices, (slices, channels, rows, columns)."""
+        windowed = plan.headerless_windowed and volume.source.nifti is None
+        images = torch.empty(volume.shape[0], len(plan.intensity), *self.final)
+        for index, (channel, intensity) in enumerate(
+            zip(volume.array, plan.intensity, strict=True)
+        ):
+            values = torch.from_numpy(np.array(channel, np.float32, order="C"))
+            if not (windowed and intensity.method == "window"):
+                _normalise(values, intensity)
+            values = values[:, None]
+            if self.resampled != self.native:
+                values = F.interpolate(values, self.resampled, mode="bilinear", antialias=True)
+            images[:, index] = _centred(values[:, 0], self.final)
+        return images
+
+    def labels(self, native_indices: np.ndarray, class_count: int) -> Tensor:
+        """Class indices, (slices, rows, columns), resampled as probabilities would be."""
+        indices = torch.from_numpy(native_indices)
+        if self.resampled != self.native:
+            classes = torch.arange(class_count, dtype=torch.uint8)[:, None, None]
+            chunk = max(_PIXELS_PER_CHUNK // math.prod(self.native), 1)
+            one_hot = (part[:, None] == classes for part in indices.split(chunk))
+            indices = torch.cat([_likeliest(part, self.resampled) for part in one_hot])
+        return _centred(indices, self.final)
+
+    def native_labels(self, probabilities: Tensor) -> Tensor:
+        """(slices, classes, rows, columns) on this grid to class indices on the scan's own."""
+        return _likeliest(self._uncropped(probabilities), self.native)
+
+    def native_probabilities(self, probabilities: Tensor) -> Tensor:
+        return F.interpolate(self._uncropped(probabilities), self.native, mode="bilinear")
+
+    def spacing_mm(self, native_mm: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        scales = (1, *np.divide(self.native, self.resampled))
+        return native_mm and tuple(np.multiply(native_mm, scales).tolist())
+
+    def _uncropped(self, probabilities: Tensor) -> Tensor:
+        if self.final == self.resampled:
+            return probabilities
+        foreground = _centred(probabilities[:, 1:], self.resampled)
+        return torch.cat([1 - foreground.sum(1, keepdim=True), foreground], dim=1)
+
+
+def neighbours(index: np.ndarray, count: int | np.ndarray, context: int) -> np.ndarray:
+    """For each slice, the slices that form its input. The first and last stand in beyond the ends."""
+    offsets = np.arange(-context, context + 1)
+    return np.clip(index[:, None] + offsets, 0, np.reshape(count, (-1, 1)) - 1)
+
+
+def as_input(stacks: Tensor, plan: Plan) -> Tensor:
+    """(batch, neighbours x channels, rows, columns) in the form that the network takes."""
+    if plan.repeat_channels > 1:
+        stacks = stacks.repeat(1, plan.repeat_channels, 1, 1)
+    return stacks.contiguous(memory_format=torch.channels_last)
+
+
+def _normalise(values: Tensor, intensity: Intensity) -> None:
+    if intensity.method == "zscore":
+        values -= values.mean()
+        offset, scale = 0.0, float(values.square().mean().sqrt())
+    else:
+        low, high = intensity.window_hu or map(float, values.aminmax())
+        values.clamp_(low, high)
+        offset, scale = low, high - low
+    values.sub_(offset).div_(scale or 1.0)
+
+
+def _centred(x: Tensor, shape: Shape) -> Tensor:
+    """Cut or zero-pad about the centre. Doing it in reverse puts every pixel back in its place."""
+    rows, columns = (wanted - size for wanted, size in zip(shape, x.shape[-2:], strict=True))
+    top, left = int(rows / 2), int(columns / 2)
+    return F.pad(x, (left, columns - left, top, rows - top))
+
+
+def _likeliest(scores: Tensor, shape: Shape) -> Tensor:
+    """The argmax of bilinearly resized class scores, computed only where foreground could win."""
+    labels = torch.zeros(len(scores), *shape, dtype=torch.uint8, device=scores.device)
+    contested = ~scores[:, 0] if scores.dtype == torch.bool else scores[:, 0] <= 0.5
+    slices = contested.flatten(1).any(1).nonzero()[:, 0]
+    if len(slices) == 0:
+        return labels
+    anywhere = contested.any(0)
+    rows, row_sources, row_places = _reach(anywhere.any(1), shape[0])
+    columns, column_sources, column_places = _reach(anywhere.any(0), shape[1])
+    places = torch.stack(torch.meshgrid(column_places, row_places, indexing="xy"), dim=-1)
+    box = scores[:, :, row_sources, column_sources][slices].float()
+    places = places.to(box).expand(len(box), -1, -1, -1)
+    resized = F.grid_sample(box, places, padding_mode="border", align_corners=False)
+    labels[slices, rows, columns] = resized.max(1).indices.to(torch.uint8)
+    return labels
+
+
+def _reach(active: Tensor, size: int) -> tuple[slice, slice, Tensor]:
+    """Along one axis: the targets that active sources touch, the sources that those targets
+    read, and each target's place among those sources, from -1 to 1."""
+    first, last = active.nonzero()[[0, -1], 0].tolist()
+    start, stop = max(first - 1, 0), min(last + 2, len(active))
+    scale = size / len(active)
+    targets = slice(math.floor(start * scale), min(math.ceil(stop * scale), size))
+    centres = (torch.arange(targets.start, targets.stop, dtype=torch.float64) + 0.5) / scale
+    return targets, slice(start, stop), 2 * (centres - start) / (stop - start) - 1

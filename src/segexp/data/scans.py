@@ -1,0 +1,92 @@
+"""Listing image files, and reading them as clean images and label maps."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from segexp.errors import UserError
+from segexp.volume import Volume, aligned_to, read_volume, volume_name
+
+MAX_LABEL_ID = 65535
+_MAX_THREADS = 4  # each holds a whole scan in memory
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Decompression, numpy and torch release the GIL, so threads use the cores."""
+    with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
+        yield from pool.map(work, items)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def list_volumes(folder: Path, problems: list[str]) -> dict[str, Path]:
+    """Name to file. `x.nii` beside `x.nii.gz` counts once, and is a problem if they differ."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if (name := volume_name(path)) is None or path.is_dir():
+            continue
+        first = found.setdefault(name, path)
+        try:
+            if first != path and not _same_volume(read_volume(first), read_volume(path)):
+                problems.append(f"{first} and {path} differ. Remove the wrong one.")
+        except UserError as error:
+            problems.append(str(error))
+    return found
+
+
+def read_image(paths: Sequence[Path], headerless_axes: str | None = None) -> Volume:
+    """One file, or a file per channel. NaN and infinite voxels take the lowest finite value."""
+    channels = [_finite(read_volume(path, "image", headerless_axes)) for path in paths]
+    if len(channels) == 1:
+        return channels[0]
+    arrays = [aligned_to(channel, channels[0]).array for channel in channels]
+    return replace(channels[0], array=np.concatenate(arrays))
+
+
+def read_labels(path: Path, headerless_axes: str | None = None) -> Volume:
+    volume = read_volume(path, "label", headerless_axes)
+    array = volume.array
+    if len(array) > 1:
+        raise UserError(f"{path} has {len(array)} frames or channels; a label map has one.")
+    if array.dtype != np.uint8:
+        in_range = array.min() >= 0 and array.max() <= MAX_LABEL_ID
+        whole = np.rint(array) if array.dtype.kind == "f" else array
+        # Scaled integers come back from NIfTI a rounding error away from whole numbers.
+        if not in_range or (whole is not array and np.abs(array - whole).max() > 1e-3):
+            wrong = ~((array >= 0) & (array <= MAX_LABEL_ID) & (np.abs(array - whole) <= 1e-3))
+            raise UserError(
+                f"{path} holds the label value {array[wrong][0]:g}. Labels are whole numbers "
+                f"from 0 to {MAX_LABEL_ID}; was this map resampled with interpolation?"
+            )
+        array = whole.astype(np.min_scalar_type(int(whole.max())))
+    return replace(volume, array=array)
+
+
+def class_indices(labels: np.ndarray, ids: Collection[int]) -> np.ndarray:
+    """A dataset's ids as a network's indices 1, 2, ...; any other id becomes background."""
+    table = np.zeros(max(int(labels.max()), *ids) + 1, np.uint8)
+    table[list(ids)] = range(1, len(ids) + 1)
+    return np.stack([table.take(one_slice) for one_slice in labels])
+
+
+def _finite(volume: Volume) -> Volume:
+    array = volume.array
+    if array.dtype.kind != "f" or (finite := np.isfinite(array)).all():
+        return volume
+    if not finite.any():
+        raise UserError(f"{volume.source.path} holds only NaN or infinite values.")
+    return replace(volume, array=np.where(finite, array, array[finite].min()))
+
+
+def _same_volume(first: Volume, second: Volume) -> bool:
+    return np.array_equal(first.array, aligned_to(second, first).array, equal_nan=True)

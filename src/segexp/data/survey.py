@@ -1,0 +1,108 @@
+"""One look inside each case's files, remembered until they change."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import xxhash
+from pydantic import BaseModel, ValidationError
+
+from segexp.data.readers.base import Case, Reader
+from segexp.errors import UserError
+from segexp.files import PACKAGE, digest, replacing, source_digest
+from segexp.plugins import plugin_source
+from segexp.volume import PLANES, Volume
+
+_SAMPLED_VOXELS = 20_000
+
+
+class Structure(BaseModel):
+    voxels: int
+    centre: tuple[float, ...]
+
+
+class Survey(BaseModel):
+    """Sizes and positions are in axial order: (up, back, left)."""
+
+    shape: tuple[int, ...]
+    spacing_mm: tuple[float, ...] | None
+    ranges: list[tuple[float, float]]  # per channel
+    foreground_ranges: list[tuple[float, float]]  # percentiles 0.5 and 99.5; empty if unlabelled
+    foreground_extent: tuple[int, ...]
+    labels: dict[int, Structure]
+    image_digest: str
+    label_digest: str
+
+
+def looks_like_hounsfield(low: float, high: float) -> bool:
+    """CT has fat or air well below zero; MR and rescaled images do not."""
+    return low < -90 and high > 0
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("SEGEXP_CACHE") or platformdirs.user_cache_dir("segexp"))
+    try:
+        folder.expanduser().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds images
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}. Set SEGEXP_CACHE.") from error
+    return folder.expanduser()
+
+
+def data_code_digest(reader: Reader) -> str:
+    return source_digest(PACKAGE / "data", PACKAGE / "volume.py", *plugin_source(reader.spec.name))
+
+
+def survey_case(reader: Reader, case: Case) -> Survey:
+    try:
+        stats = [(path.absolute(), path.stat()) for path in (*case.images, case.label)]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    # The change time gives away a file swapped for another of the same size and date.
+    stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    key = digest(stamps, reader.spec.name, reader.spec.options, data_code_digest(reader))
+    path = cache_folder() / "surveys" / f"{key}.json"
+    with suppress(OSError, ValidationError):
+        return Survey.model_validate_json(path.read_bytes())
+    survey = _measure(*(volume.reoriented(PLANES["axial"]) for volume in reader.read(case)))
+    with replacing(path, durable=False) as scratch:
+        scratch.write_text(survey.model_dump_json())
+    return survey
+
+
+def _measure(image: Volume, label: Volume) -> Survey:
+    labels = np.ascontiguousarray(label.array[0])
+    flat_places = np.flatnonzero(labels.ravel() != 0)
+    ids = labels.ravel()[flat_places]
+    places = np.unravel_index(flat_places, labels.shape)
+    counts = np.bincount(ids)
+    sums = np.array([np.bincount(ids, weights=axis) for axis in places]).T
+    sampled = tuple(axis[:: len(ids) // _SAMPLED_VOXELS + 1] for axis in places)
+    return Survey(
+        shape=image.shape,
+        spacing_mm=image.spacing_mm,
+        ranges=[(channel.min(), channel.max()) for channel in image.array],
+        foreground_ranges=[
+            tuple(np.percentile(channel[sampled], (0.5, 99.5)))
+            for channel in image.array
+            if len(ids)
+        ],
+        foreground_extent=tuple(np.ptp(axis) + 1 if len(ids) else 0 for axis in places),
+        labels={
+            int(i): Structure(voxels=counts[i], centre=tuple(sums[i] / counts[i]))
+            for i in np.flatnonzero(counts)
+        },
+        image_digest=_content_digest(image, np.float32),
+        label_digest=_content_digest(label, np.uint16),
+    )
+
+
+def _content_digest(volume: Volume, dtype: type) -> str:
+    """The same for the same scan, however it is compressed, typed or oriented."""
+    spacing = volume.spacing_mm and [round(size, 4) for size in volume.spacing_mm]
+    state = xxhash.xxh3_128(repr((volume.array.shape, spacing)).encode())
+    for channel in volume.array:
+        for one_slice in channel:
+            state.update(np.ascontiguousarray(one_slice, dtype).data)
+    return state.hexdigest()

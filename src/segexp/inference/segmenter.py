@@ -1,0 +1,172 @@
+"""Volume in, label map out: the one path behind validation, test and `predict`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+import cc3d
+import numpy as np
+import torch
+from torch import Tensor
+
+from segexp.data.grid import Grid, as_input, neighbours
+from segexp.data.scans import read_image
+from segexp.errors import UserError
+from segexp.inference.checkpoint import network_weights, read_checkpoint
+from segexp.inference.domain import conform, frames_of
+from segexp.models.build import build_network
+from segexp.models.hardware import Hardware
+from segexp.models.network import Network
+from segexp.runs import RunFolder
+from segexp.specs.data import Plan
+from segexp.specs.train import ScoringSpec, TrainSpec
+from segexp.volume import Volume, as_stored
+
+_PIXELS_PER_PASS = {"cpu": 2**18, "cuda": 2**22}
+
+# Receives each chunk's slices, and their probabilities on the network's grid.
+Watcher = Callable[[slice, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One trained network of an ensemble."""
+
+    network: Network
+    plan: Plan
+    spec: TrainSpec
+
+
+class Segmenter:
+    def __init__(self, members: Sequence[Member], hardware: Hardware, scoring: ScoringSpec) -> None:
+        self.members, self.hardware = members, hardware
+        self.plan, self.spec, self.network = members[0].plan, members[0].spec, members[0].network
+        chosen = scoring.largest_component
+        self.largest_component = self.plan.cardiac if chosen is None else chosen
+        if scoring.flips and not all(m.spec.augment.mirrors(m.plan) for m in members):
+            raise UserError(
+                "Test-time flips need a run that trained with flips; without them it would mistake "
+                "left for right. Train with augment.flips=always."
+            )
+        self.flips: list[list[int]] = [[], [2], [3], [2, 3]] if scoring.flips else [[]]
+
+    def predict(self, path: str | Path, *other_channels: str | Path) -> np.ndarray:
+        """A scan's label map, under the dataset's ids and with the axes of its file."""
+        image = read_image([Path(p) for p in (path, *other_channels)], self.plan.headerless_axes)
+        frames = [conform(frame, self.plan) for frame in frames_of(image, self.plan)]
+        labels = np.stack([self.predict_volume(frame) for frame in frames])
+        return as_stored(self.label_ids(labels), frames[0])
+
+    def predict_volume(self, image: Volume, watch: Watcher | None = None) -> np.ndarray:
+        """Class indices for a sliced volume, on its own grid."""
+        return self.filtered(self.predict_unfiltered(image, watch))
+
+    @torch.inference_mode()
+    def predict_unfiltered(self, image: Volume, watch: Watcher | None = None) -> np.ndarray:
+        grid, device = Grid.of(image, self.plan), self.hardware.device
+        slices = grid.images(image, self.plan).to(device)
+        labels = np.empty(image.shape, np.uint8)
+        # A few slices at a time, so that a whole volume of probabilities is never held.
+        chunk = max(_PIXELS_PER_PASS[device.type] // math.prod(grid.final), 1)
+        for start in range(0, len(slices), chunk):
+            part = slice(start, min(start + chunk, len(slices)))
+            probabilities = self._probabilities(slices, np.arange(part.start, part.stop))
+            labels[part] = grid.native_labels(probabilities).cpu().numpy()
+            if watch:
+                watch(part, probabilities)
+        return labels
+
+    def filtered(self, labels: np.ndarray) -> np.ndarray:
+        return keep_largest_component(labels) if self.largest_component else labels
+
+    def label_ids(self, indices: np.ndarray) -> np.ndarray:
+        ids = [0, *self.plan.classes]
+        return np.array(ids, np.min_scalar_type(max(ids)))[indices]
+
+    def _probabilities(self, slices: Tensor, wanted: np.ndarray) -> Tensor:
+        votes = []
+        for member in self.members:
+            stacks = slices[neighbours(wanted, len(slices), member.plan.context)].flatten(1, 2)
+            votes.append(self._vote(member, stacks))
+            for axes in self.flips[1:]:
+                votes.append(self._vote(member, stacks.flip(axes)).flip(axes))
+        return votes[0] if len(votes) == 1 else torch.stack(votes).mean(0)
+
+    def _vote(self, member: Member, stacks: Tensor) -> Tensor:
+        def softmax(images: Tensor) -> Tensor:
+            with self.hardware.autocast():
+                logits = member.network(as_input(images, member.plan))
+            return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
+
+        if member.network.normalises_per_image:
+            return _tiled(softmax, stacks, member.plan)
+        return softmax(stacks)
+
+
+def keep_largest_component(labels: np.ndarray) -> np.ndarray:
+    components, count = cc3d.connected_components(labels > 0, connectivity=6, return_N=True)
+    if count <= 1:
+        return labels
+    return labels * (components == np.bincount(components[labels > 0]).argmax())
+
+
+def _tiled(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> Tensor:
+    """Overlapping patches of the training size, each trusted most at its centre."""
+    rows, columns = images.shape[-2:]
+    margins = [max(p - s, 0) for p, s in zip(plan.patch_size, (rows, columns), strict=True)]
+    images = torch.nn.functional.pad(images, (0, margins[1], 0, margins[0]))
+    spans, bells = [], []
+    for size, patch in zip(images.shape[-2:], plan.patch_size, strict=True):
+        starts = np.linspace(0, size - patch, math.ceil(2 * (size - patch) / patch) + 1).astype(int)
+        spans.append([slice(start, start + patch) for start in starts])
+        bells.append(torch.signal.windows.gaussian(patch, std=patch / 6, device=images.device))
+    weights = torch.outer(*bells)
+    total = images.new_zeros(len(images), len(plan.classes) + 1, *images.shape[-2:])
+    for tile in product(*spans):
+        total[(..., *tile)] += softmax(images[(..., *tile)]) * weights
+    return (total / total.sum(1, keepdim=True))[..., :rows, :columns]
+
+
+def load_member(folder: str | Path) -> Member:
+    run = RunFolder(Path(folder).expanduser())
+    if not run.checkpoint.is_file():
+        raise UserError(f"{run.path} is not a run folder: it has no checkpoints/last.ckpt.")
+    checkpoint = read_checkpoint(run.checkpoint)
+    record = checkpoint["segexp"]
+    if record["outcome"] in (None, "diverged"):
+        fault = "diverged" if record["outcome"] else "has not finished. Repeat its command first"
+        raise UserError(f"The run {run.path} {fault}.")
+    if "plan" not in record:
+        raise UserError(f"{run.path} is a pretraining run, which segments nothing.")
+    spec, plan = TrainSpec.parse(record["config"]), Plan.parse(record["plan"])
+    network = build_network(spec, plan, spec.seed)
+    network.load_state_dict(network_weights(checkpoint))
+    return Member(network.eval(), plan, spec)
+
+
+def load_run(
+    *folders: str | Path,
+    largest_component: bool | None = None,
+    flips: bool | None = None,
+    accelerator: str = "auto",
+) -> Segmenter:
+    """Load a run, or several as an ensemble. Options left out are as the run was last scored."""
+    members = [load_member(folder) for folder in folders]
+    own = {"patch_size", "whole_slices", "context", "repeat_channels"}
+    first = members[0].plan
+    for folder, member in zip(folders, members, strict=True):
+        differing = [
+            k for k, v in member.plan if k not in own and repr(v) != repr(getattr(first, k))
+        ]
+        if differing:
+            raise UserError(f"{folders[0]} and {folder} differ in {differing[0]}: no ensemble.")
+    spec, run = members[0].spec, RunFolder(Path(folders[0]).expanduser())
+    scored = run.read_summary().scoring["options"] if run.summary.exists() else dict(spec.scoring)
+    chosen = {"largest_component": largest_component, "flips": flips}
+    scoring = ScoringSpec.parse(scored | {k: v for k, v in chosen.items() if v is not None})
+    hardware = Hardware.choose(accelerator, spec.trainer.precision)
+    for member in members:
+        member.network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Segmenter(members, hardware, scoring)

@@ -1,0 +1,66 @@
+"""A run's variant name and axes, from the choices on its command line."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from segexp.specs.base import AxisValue
+
+# These say where and how a run is carried out, or which repeat it is, and not what is compared.
+_NOT_CHOICES = (
+    *("seed", "data.fold", "data.root", "study", "variant", "axes", "output_dir", "sweeps"),
+    *("test", "scoring", "logger", "hydra", "reuse_across_code"),
+)
+_TRAINER_CHOICES = ("trainer.max_steps", "trainer.max_epochs", "trainer.precision")
+_PATH_KEYS = ("init.weights", "data.split")
+
+
+def is_choice(key: str) -> bool:
+    group = key.partition(".")[0].partition("/")[0]
+    if group == "trainer":
+        return key in _TRAINER_CHOICES
+    return key not in _NOT_CHOICES and group not in _NOT_CHOICES
+
+
+def axes_of(overrides: Iterable[str]) -> dict[str, AxisValue]:
+    axes: dict[str, AxisValue] = {}
+    for override in overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        text = text.strip("'\"")
+        axes[key] = Path(text).name if key in _PATH_KEYS else _typed(text)
+    return axes
+
+
+def variant_name(axes: Mapping[str, AxisValue]) -> str:
+    return ",".join(f"{key}={_spelled(value)}" for key, value in axes.items()) or "default"
+
+
+def with_names(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Name a single run that has no name yet, and pin its paths to the working folder."""
+    if values.get("variant") is None:
+        axes = {key: value for key, value in sorted(axes_of(overrides).items()) if is_choice(key)}
+        if values.get("study") is None:
+            axes.pop("data", None)  # the study is then named after it
+        values = values | {"variant": variant_name(axes), "axes": axes}
+    data = values.get("data")
+    for key in ("root", "split"):
+        if isinstance(data, dict) and data.get(key):
+            path = Path(str(data[key])).expanduser()
+            if path.is_dir() if key == "root" else path.is_file():
+                data[key] = str(path.absolute())
+    return values
+
+
+def _typed(text: str) -> AxisValue:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+
+
+def _spelled(value: AxisValue) -> str:
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )

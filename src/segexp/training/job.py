@@ -1,0 +1,112 @@
+"""A validated run: its data, its length and the folder that its key points to."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from segexp.data.dataset import Dataset, open_dataset
+from segexp.data.readers.base import Case
+from segexp.errors import UserError
+from segexp.files import PACKAGE, digest, source_digest
+from segexp.models.build import build_network
+from segexp.models.network import Network
+from segexp.plugins import plugin_source
+from segexp.runs import RunFolder, folder_name
+from segexp.specs.network import NetworkSpec, Part
+from segexp.specs.train import JobSpec, TrainSpec
+
+_WEIGHT_DECIDING_CODE = ("data", "models", "training", "volume.py", "seeds.py")
+_RECIPE_KEY_LENGTH, _CODE_KEY_LENGTH = 8, 4
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: TrainSpec
+    dataset: Dataset
+
+    @property
+    def study(self) -> str:
+        return self.spec.study or self.spec.data.name
+
+    @property
+    def variant(self) -> str:
+        return self.spec.variant or "default"
+
+    @cached_property
+    def steps(self) -> int:
+        trainer, dataset = self.spec.trainer, self.dataset
+        if trainer.max_epochs and not trainer.max_steps:
+            return math.ceil(trainer.max_epochs * dataset.slice_count("train") / dataset.batch_size)
+        return trainer.max_steps or dataset.reader.default_steps
+
+    @property
+    def watched_cases(self) -> list[Case]:
+        """The few that are predicted during training; training cases if none is held out."""
+        cases = self.dataset.cases("val") or self.dataset.cases("train")
+        return sorted(cases, key=lambda case: digest(case.name))[
+            : self.spec.trainer.validation_cases
+        ]
+
+    @cached_property
+    def network_recipe(self) -> dict[str, Any]:
+        """What decides the network and its first weights."""
+        return self.spec.model_dump(include={*NetworkSpec.model_fields, "seed"})
+
+    @cached_property
+    def training_recipe(self) -> dict[str, Any]:
+        """What else decides the final weights."""
+        spec, dataset = self.spec, self.dataset
+        return {
+            **spec.model_dump(include={"optim", "loss", "augment"}),
+            "trainer": spec.trainer.model_dump(include={"precision", "stop_collapsed"}),
+            "steps": self.steps,
+            "plan": dataset.plan.model_dump_json(),
+            "batch": [dataset.batch_size, spec.data.foreground_share],
+            "data": [dataset.content_digest("train"), dataset.content_digest("val")],
+        }
+
+    @cached_property
+    def folder(self) -> RunFolder:
+        name = f"fold{self.spec.data.fold}-seed{self.spec.seed}"
+        recipe = [self.network_recipe, self.training_recipe]
+        return keyed_folder(self.spec, self.study, self.variant, name, recipe, self.spec.data.name)
+
+    def build_network(self) -> Network:
+        """The network with the weights that training starts from."""
+        return build_network(self.spec, self.dataset.plan, self.spec.seed)
+
+
+def prepare(spec: TrainSpec) -> Job:
+    """Raise now whatever would stop the run later."""
+    job = Job(spec, open_dataset(spec.data))
+    job.dataset.require("train")
+    if spec.test:
+        job.dataset.require("test")
+    if spec.scoring.flips and not spec.augment.mirrors(job.dataset.plan):
+        raise UserError("scoring.flips needs a run that trains with flips: augment.flips=always.")
+    if job.dataset.batch_size % spec.trainer.world_size:
+        raise UserError(
+            f"A batch of {job.dataset.batch_size} does not divide among "
+            f"{spec.trainer.world_size} devices. Change data.batch_size."
+        )
+    job.build_network()
+    return job
+
+
+def keyed_folder(
+    spec: JobSpec, study: str, variant: str, name: str, recipe: object, *plugins: str
+) -> RunFolder:
+    """The key is a hash of the recipe, then a shorter one of the code that carries it out."""
+    parts = [part.name for _, part in spec if isinstance(part, Part)]
+    sources = [PACKAGE / name for name in _WEIGHT_DECIDING_CODE]
+    sources += [source for name in (*parts, *plugins) for source in plugin_source(name)]
+    parent = Path(spec.output_dir).expanduser() / folder_name(study) / folder_name(variant)
+    stem = f"{name}-{digest(recipe)[:_RECIPE_KEY_LENGTH]}"
+    exact = parent / f"{stem}{source_digest(*sources)[:_CODE_KEY_LENGTH]}"
+    if spec.reuse_across_code and not RunFolder(exact).summary.exists():
+        earlier = [RunFolder(path) for path in parent.glob(f"{stem}*")]
+        if earlier:
+            return max(earlier, key=lambda run: (run.summary.exists(), run.path.stat().st_mtime))
+    return RunFolder(exact)

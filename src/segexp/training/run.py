@@ -1,0 +1,73 @@
+"""One run from start to finish: train, score, and write the folder."""
+
+import logging
+from typing import Any
+
+from segexp.inference.checkpoint import read_checkpoint
+from segexp.inference.scorecard import Scorecard
+from segexp.inference.scoring import read_scan
+from segexp.inference.segmenter import Member, Segmenter
+from segexp.metrics.summary import summarize
+from segexp.models.hardware import Hardware
+from segexp.reporting.tracking import Tracker
+from segexp.runs import Summary
+from segexp.training.fitting import claiming, fit
+from segexp.training.job import Job
+from segexp.training.monitor import Monitor, OnProgress
+from segexp.training.results import scoring_record, write_results
+from segexp.training.segmentation import Segmentation, SliceDataModule
+from segexp.training.tracked import open_tracker, track_results
+
+log = logging.getLogger(__name__)
+
+
+def run(job: Job, on_progress: OnProgress = lambda *_: None) -> Summary:
+    """Do whatever the run's folder still lacks."""
+    if is_done(job):
+        log.info("This run is already done.")
+        return job.folder.read_summary()
+    hardware = Hardware.choose(job.spec.trainer.accelerator, job.spec.trainer.precision)
+    with claiming(job.folder, job.spec):
+        if is_done(job):  # by the process that held the folder
+            return job.folder.read_summary()
+        with open_tracker(job) as tracker:
+            checkpoint = job.folder.checkpoint
+            if not checkpoint.exists() or not read_checkpoint(checkpoint)["segexp"]["outcome"]:
+                train(job, hardware, tracker, on_progress)
+            summary = write_results(job, hardware)
+            track_results(tracker, job, summary)
+    return summary
+
+
+def is_done(job: Job) -> bool:
+    """Trained, and scored at least as the job asks."""
+    if not job.folder.summary.exists():
+        return False
+    return scoring_record(job).items() <= job.folder.read_summary().scoring.items()
+
+
+def train(job: Job, hardware: Hardware, tracker: Tracker, on_progress: OnProgress) -> None:
+    data = SliceDataModule(job)
+    module = Segmentation(job, data, hardware)
+    member = Member(module.network, job.dataset.plan, job.spec)
+    scoring = job.spec.scoring.model_copy(update={"flips": False})
+    segmenter = Segmenter([member], hardware, scoring)
+    count = job.spec.trainer.validations
+    steps = [round(job.steps * (point + 1) / count) for point in range(count)]
+    monitor = Monitor(job.folder, tracker, lambda: _validate(job, segmenter), steps, on_progress)
+    fit(module, data, job.folder, [monitor])
+
+
+def _validate(job: Job, segmenter: Segmenter) -> dict[str, Any]:
+    """Dice on a few cases, for the learning curve."""
+    plan = segmenter.plan
+    card = Scorecard("val", dict(enumerate(plan.class_names, start=1)))
+    for case in job.watched_cases:
+        scan = read_scan(job.dataset, case, plan)
+        card.add(case, segmenter.predict_volume(scan.image), scan.truth, spacing_mm=None)
+    columns: dict[str, Any] = {"val_constant": int(card.constant)}
+    if job.dataset.cases("val"):
+        scores = summarize(card.rows)
+        columns["val_mean_dice"] = scores.mean_dice
+        columns |= {f"val_dice_{name}": one["dice"] for name, one in scores.per_class.items()}
+    return columns
