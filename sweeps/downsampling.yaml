@@ -1,0 +1,3 @@
+question: Does max pooling beat strided convolutions?
+axes:
+  downsampling: [maxpool, conv, conv_channel]
