@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from segexp.metrics.cardiac import agreement, measure_frame, patient_rows
 from segexp.metrics.cases import CASE_COLUMNS, score_classes
 from segexp.metrics.summary import protocol_means, summarize
 from segexp.runs import PixelScores, SplitScores, write_table
+from segexp.specs.train import ScoringProtocol
 
 Row = dict[str, Any]
 
@@ -63,8 +64,9 @@ class Scorecard:
         truth: np.ndarray,
         spacing_mm: Sequence[float] | None,
     ) -> None:
-        """`grid` and `unfiltered` are the default rules on other arrays; the rest are rules."""
-        rules = "default" if protocol in ("grid", "unfiltered") else protocol
+        """A protocol is a set of rules, or the default ones on other arrays."""
+        rules = protocol.removeprefix("largest_")
+        rules = "default" if rules in ("grid", "unfiltered", "largest") else rules
         rows = score_classes(pred, truth, spacing_mm, self.classes, rules)
         self.protocol_rows[protocol] += [
             r | {"protocol": protocol} for r in self._labelled(case, rows)
@@ -92,7 +94,7 @@ def write_scorecards(folder: Path, cards: Sequence[Scorecard]) -> None:
     known = [column for column in ("phase", "group") if any(row[column] for row in rows)]
     write_table(folder / "cases.csv", rows, [*CASE_COLUMNS, *known])
     tables = {"cardiac.csv": [row for card in cards for row in card.cardiac_rows()]}
-    for name in ("slicewise", "transunet", "grid", "unfiltered"):
+    for name in get_args(ScoringProtocol):
         tables[f"cases-{name}.csv"] = [
             r for card in cards for r in card.protocol_rows.get(name, [])
         ]

@@ -19,6 +19,8 @@ _PROTOCOLS = {
     "grid": "On the network's own grid, not the scan's: Hidy's setting.",
     "transunet": "By TransUNet's rules, with pooled HD95 in voxels.",
     "unfiltered": "With every predicted component kept.",
+    "largest": "With only the largest predicted 3D component kept.",
+    "largest_slicewise": "Slice by slice, with only the largest predicted 3D component kept.",
 }
 _PROTOCOL_HEADINGS = {f"mean_{column}": metric.label for column, metric in METRICS.items()} | {
     "mean_hd_px": "Hausdorff (px)",

@@ -15,6 +15,10 @@ from segexp.specs.base import AxisValue, Share, Spec, Text
 from segexp.specs.data import AugmentSpec, DataSpec
 from segexp.specs.network import NetworkSpec
 
+ScoringProtocol = Literal[
+    "slicewise", "transunet", "grid", "unfiltered", "largest", "largest_slicewise"
+]
+
 
 class LossSpec(Spec):
     name: Literal["dice_ce", "dice", "hidy_dice", "ce", "focal"] = "dice_ce"
@@ -79,8 +83,8 @@ class ScoringSpec(Spec):
     """Keep only the largest 3D foreground component; by default for hearts only."""
     flips: bool = False
     """Average the predictions for mirrored inputs."""
-    protocols: tuple[Literal["slicewise", "transunet", "grid", "unfiltered"], ...] = ()
-    """Also score per slice, by TransUNet's rules, on the network's grid, or with all components."""
+    protocols: tuple[ScoringProtocol, ...] = ()
+    """Also score as slicewise, transunet, grid, unfiltered, largest or largest_slicewise."""
 
 
 class LoggerSpec(Spec):
