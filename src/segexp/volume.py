@@ -5,7 +5,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -133,20 +133,33 @@ def as_stored(array: np.ndarray, like: Volume) -> np.ndarray:
     return stored.reshape(source.shape[:3]) if len(array) == 1 else stored
 
 
-def write_volume(path: Path, array: np.ndarray, like: Volume) -> None:
-    """Store (channels or frames, slices, rows, columns) in the geometry that `like` came in."""
+def write_volume(path: Path, array: np.ndarray, like: Volume, note: str = "") -> None:
+    """Store (channels or frames, slices, rows, columns) in the geometry that `like` came in.
+
+    `note`, of up to 80 ASCII characters, says what the file is.
+    """
     source, stored = like.source, as_stored(array, like)
     if source.nifti is None:
-        _write_array(path, stored)
+        _write_array(path, stored, note)
         return
     header = source.nifti.header.copy()
     header.extensions.clear()
     header.set_data_dtype(array.dtype)
     header["cal_min"] = header["cal_max"] = 0
+    header["descrip"] = note
     # With no affine given, nibabel keeps the header's sform, qform and pixdim as they are.
     image = type(source.nifti)(stored, None, header)
     with replacing(path) as scratch, ImageOpener(scratch, "wb") as stream:
         image.to_stream(stream.fobj)
+
+
+def read_note(path: Path) -> str:
+    """The note that `write_volume` left; empty if there is none or the file is unreadable."""
+    with suppress(UserError), _naming_failures(path):
+        if is_nifti(path):
+            return nib.load(path).header["descrip"].item().decode(errors="replace")  # type: ignore[index]
+        return _read_array(path, "note").astype(np.uint8).tobytes().decode(errors="replace")
+    return ""
 
 
 @contextmanager
@@ -223,15 +236,19 @@ def _read_array(path: Path, key: str) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def _write_array(path: Path, array: np.ndarray) -> None:
+def _write_array(path: Path, array: np.ndarray, note: str) -> None:
+    arrays: dict[str, Any] = {"image" if array.dtype.kind == "f" else "label": array}
+    if note:
+        arrays["note"] = np.frombuffer(note.encode(), np.uint8)[None]
     with replacing(path) as scratch, scratch.open("wb+") as stream:
         if path.suffix.lower() == ".npz":
-            np.savez_compressed(stream, label=array)
+            np.savez_compressed(stream, **arrays)
         else:
             import h5py
 
             with h5py.File(stream, "w") as file:
-                file.create_dataset("label", data=array, compression="gzip")
+                for key, values in arrays.items():
+                    file.create_dataset(key, data=values, compression="gzip")
 
 
 def _grid_difference(volume: Volume, reference: Volume) -> str | None:

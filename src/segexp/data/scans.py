@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +24,13 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
     """Decompression, numpy and torch release the GIL, so threads use the cores."""
     with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
         yield from pool.map(work, items)
+
+
+def one_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Future[Result]]:
+    """Work on the next item in a thread while the caller uses this one, so that two are held."""
+    with ThreadPoolExecutor(1) as pool:
+        started = (pool.submit(work, item) for item in items)
+        yield from (current for current, _ in pairwise(chain(started, [None])) if current)
 
 
 def usable_cores() -> int:
