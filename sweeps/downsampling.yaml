@@ -1,3 +1,7 @@
 question: Does max pooling beat strided convolutions?
 axes:
-  downsampling: [maxpool, conv, conv_channel]
+  downsampling: [maxpool, avgpool, conv, conv_channel]
+baseline:
+  downsampling: maxpool
+seeds: [0, 1, 2]
+folds: [0, 1, 2, 3, 4]

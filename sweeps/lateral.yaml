@@ -1,0 +1,7 @@
+question: How should the encoder's features reach the decoder?
+axes:
+  lateral: [concat, add, attention, none]
+baseline:
+  lateral: concat
+seeds: [0, 1, 2]
+folds: [0, 1, 2, 3, 4]

@@ -1,0 +1,7 @@
+question: Does a stem before the first block help?
+axes:
+  stem: [none, conv, patch]
+baseline:
+  stem: none
+seeds: [0, 1, 2]
+folds: [0, 1, 2, 3, 4]
