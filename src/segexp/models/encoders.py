@@ -2,12 +2,11 @@
 
 from torch import Tensor, nn
 
-from segexp.errors import UserError
 from segexp.models.blocks import Blocks, build_part
-from segexp.models.layers import UniformConv2d
+from segexp.models.layers import fix_uniform_layers, written_out
 from segexp.models.sampling import DOWNSAMPLINGS, Downsampling
 from segexp.models.stems import STEMS, Stem
-from segexp.specs.network import ModelSpec, NetworkSpec
+from segexp.specs.network import NetworkSpec
 
 
 class Encoder(nn.Module):
@@ -40,25 +39,10 @@ class UNetEncoder(Encoder):
             self.levels.append(EncoderLevel(spec, down, channels))
         self.strides = tuple(stem.stride * 2**level for level in range(len(self.channels)))
         self.decoder_stride = stem.stride
-        self._fix_uniform_layers(spec.model)
+        fix_uniform_layers(self, spec.model)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        return [x := level(x) for level in self.levels]
-
-    def _fix_uniform_layers(self, model: ModelSpec) -> None:
-        convs = [
-            (name, module)
-            for name, module in self.named_modules()
-            if isinstance(module, nn.Conv2d) and module.kernel_size == (3, 3)
-        ]
-        if model.uniform_layers > len(convs):
-            raise UserError(
-                f"model.uniform_layers={model.uniform_layers}, but this encoder has only "
-                f"{len(convs)} 3x3 convolutions."
-            )
-        for name, conv in convs[: model.uniform_layers]:
-            cells = 9 if model.uniform_weight == "literal" else 9 * conv.in_channels
-            self.set_submodule(name, UniformConv2d(conv, 1 / cells))
+        return [written_out(x := level(x)) for level in self.levels]
 
 
 def build_encoder(spec: NetworkSpec, in_channels: int) -> Encoder:
