@@ -2,12 +2,24 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
 class UserError(Exception):
     """A mistake in the user's command or files; the message names the cause and the fix."""
+
+
+class Problems(UserError):
+    """All that is wrong with an input, so that it can be fixed in one pass."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        super().__init__(list(dict.fromkeys(problems)))
+
+    def __str__(self) -> str:
+        (problems,) = self.args
+        heading = [f"{len(problems)} problems:"] if len(problems) > 1 else []
+        return "\n- ".join(heading + problems)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -3,7 +3,6 @@
 import logging
 import math
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal import igzip
 from nibabel import orientations
 from nibabel.openers import ImageOpener
 
@@ -27,6 +27,7 @@ ARRAY_SUFFIXES = (".npy.h5", ".h5", ".npz")
 PLANES: dict[SliceAxis, str] = {"axial": "SPL", "coronal": "PIL", "sagittal": "LIP"}
 
 _THICK_SLICE_RATIO = 1.25
+_MOST_COMPRESSION = 1032  # of the deflate format
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
 
 logging.getLogger("nibabel.global").setLevel(logging.ERROR)
@@ -55,6 +56,8 @@ class Volume:
         return self.array.shape[1:]
 
     def reoriented(self, axes: str) -> "Volume":
+        if axes == self.axes:
+            return self
         turn = orientations.ornt_transform(*map(orientations.axcodes2ornt, (self.axes, axes)))
         array = orientations.apply_orientation(np.moveaxis(self.array, 0, -1), turn)
         spacing = self.spacing_mm and tuple(self.spacing_mm[i] for i in np.argsort(turn[:, 0]))
@@ -72,7 +75,7 @@ class Volume:
 def plane_of(
     shape: Sequence[int], spacing_mm: Sequence[float] | None, wanted: SliceAxis = "coarsest"
 ) -> SliceAxis:
-    """A 2D image has only its own plane, and isotropic voxels go axial. Sizes are in axial order."""
+    """A 2D image has only its own plane; isotropic voxels go axial. Sizes are in axial order."""
     planes = list(PLANES)
     if 1 in shape:
         return planes[shape.index(1)]
@@ -165,20 +168,13 @@ def read_note(path: Path) -> str:
 @contextmanager
 def _naming_failures(path: Path) -> Iterator[None]:
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
+    except (UserError, MemoryError):
+        raise
     except (FileNotFoundError, PermissionError) as error:
         raise UserError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from error
-    except KeyError as error:
-        raise UserError(f"{path} lacks an expected array: {error.args[0]}.") from error
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        zlib.error,
-        zipfile.BadZipFile,
-        nib.filebasedimages.ImageFileError,
-        nib.spatialimages.HeaderDataError,
-    ) as error:
+    except Exception as error:  # on damaged bytes, these parsers raise a dozen unrelated kinds
         cause = " ".join(str(error).split())
         raise UserError(f"{path} is truncated, damaged or of another format: {cause}") from error
 
@@ -187,22 +183,34 @@ def _check_size(path: Path, shape: Sequence[int], dtype: np.dtype, most_axes: in
     size = " x ".join(map(str, shape))
     if math.prod(shape) > MAX_VOXELS:
         raise UserError(f"{path} claims {size} voxels; the limit is {MAX_VOXELS:,}.")
-    if len(shape) < 2 or min(shape) < 1 or math.prod(shape[most_axes:]) > 1:
+    if len(shape) < 2 or min(shape) < 1 or sum(n > 1 for n in shape[3:]) > most_axes - 3:
         raise UserError(f"{path} has shape {size}; expected 2 to {most_axes} axes.")
     if dtype.kind not in "buif":
         raise UserError(f"{path} holds {dtype} values; expected real numbers.")
 
 
+def _check_stored(path: Path, shape: Sequence[int], dtype: np.dtype, most_bytes: int) -> None:
+    """Before any memory is set aside for what a header claims."""
+    if math.prod(shape) * dtype.itemsize > most_bytes:
+        raise UserError(
+            f"{path} is truncated: it is too small for its {math.prod(shape):,} voxels."
+        )
+
+
 def _read_nifti(path: Path) -> Volume:
-    with ImageOpener(path) as stream:
+    compressed = path.suffix.lower() == ".gz"
+    with igzip.open(path) if compressed else path.open("rb") as stream:  # twice zlib's speed
         kind = nib.Nifti2Image if nib.Nifti2Header.may_contain_header(stream.read(540)) else None
         stream.seek(0)
-        image: Any = (kind or nib.Nifti1Image).from_stream(stream.fobj)
+        image: Any = (kind or nib.Nifti1Image).from_stream(stream)
         _check_size(path, image.shape, image.get_data_dtype(), most_axes=4)
+        most_bytes = path.stat().st_size * (_MOST_COMPRESSION if compressed else 1)
+        _check_stored(path, image.shape, image.get_data_dtype(), most_bytes)
         array = np.asanyarray(image.dataobj)
         stream.read(1)  # gzip verifies its checksum only at the end
     array = np.asarray(array, dtype=array.dtype.newbyteorder("="))
-    array = np.moveaxis(array.reshape((*array.shape, 1, 1)[:4], order="F"), -1, 0)
+    # Channels are on the fourth axis or, as ITK writes them, on the fifth.
+    array = np.moveaxis(array.reshape((*(*array.shape, 1)[:3], -1), order="F"), -1, 0)
 
     header = image.header
     placed = header["sform_code"] or header["qform_code"]
@@ -222,18 +230,25 @@ def _read_nifti(path: Path) -> Volume:
 
 
 def _read_array(path: Path, key: str) -> np.ndarray:
+    lacking = UserError(f"{path} has no array named '{key}'.")
     if path.suffix.lower() == ".h5":
         import h5py
 
         with h5py.File(path, "r", locking=False) as file:
+            if key not in file:
+                raise lacking
             _check_size(path, file[key].shape, file[key].dtype, most_axes=3)
             return file[key][()]
-    with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as member:
-        np.lib.format.read_magic(member)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-        _check_size(path, shape, dtype, most_axes=3)
-        member.seek(0)
-        return np.lib.format.read_array(member, allow_pickle=False)
+    with zipfile.ZipFile(path) as archive:
+        if f"{key}.npy" not in archive.namelist():
+            raise lacking
+        with archive.open(f"{key}.npy") as member:
+            np.lib.format.read_magic(member)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            _check_size(path, shape, dtype, most_axes=3)
+            _check_stored(path, shape, dtype, archive.getinfo(member.name).file_size)
+            member.seek(0)
+            return np.lib.format.read_array(member, allow_pickle=False)
 
 
 def _write_array(path: Path, array: np.ndarray, note: str) -> None:
@@ -258,6 +273,8 @@ def _grid_difference(volume: Volume, reference: Volume) -> str | None:
     if ours and theirs and not np.allclose(ours, theirs, rtol=1e-2):
         return f"spacing: {np.round(ours, 3).tolist()} against {np.round(theirs, 3).tolist()} mm"
     if volume.affine is None or reference.affine is None:
+        return None
+    if np.array_equal(volume.affine, reference.affine):
         return None
     affines = (volume.affine, reference.affine)
     directions = [affine[:3, :3] / nib.affines.voxel_sizes(affine) for affine in affines]

@@ -18,7 +18,8 @@ from segexp.data.dataset import Dataset
 from segexp.data.grid import Grid
 from segexp.data.readers.base import Case
 from segexp.data.scans import class_indices, in_threads
-from segexp.data.survey import cache_folder, data_code_digest
+from segexp.data.survey import cache_folder, data_code_digest, survey_case
+from segexp.errors import UserError
 from segexp.files import digest, replacing
 
 ANCHORS_PER_SLICE = 32
@@ -62,6 +63,8 @@ def _open(path: Path) -> CachedCase:
 def _build(dataset: Dataset, case: Case, path: Path) -> None:
     plan = dataset.plan
     image, label = (volume.sliced(plan.slice_axis) for volume in dataset.reader.read(case))
+    if survey_case(dataset.reader, case) != dataset.surveys[case]:
+        raise UserError(f"{case.images[0]} or its labels changed during the run. Start it again.")
     grid = Grid.of(image, plan)
     labels = grid.labels(class_indices(label.array[0], plan.classes), len(plan.classes) + 1)
     slices = torch.cat([grid.images(image, plan).half(), labels[:, None].half()], dim=1)

@@ -10,15 +10,14 @@ from segexp.data.readers.base import Case, Reader
 from segexp.data.readers.folder import Folder
 from segexp.data.readers.phantom import Phantom
 from segexp.data.readers.synapse import Synapse
-from segexp.data.scans import in_threads
+from segexp.data.scans import in_threads, resampled_size
 from segexp.data.splits import Split, listing, make_split
-from segexp.data.survey import Survey, survey_case
-from segexp.errors import UserError
+from segexp.data.survey import Survey, cache_folder, survey_case
+from segexp.errors import Problems, UserError
 from segexp.files import digest
 from segexp.plugins import find_class
 from segexp.runs import DataRecord
 from segexp.specs.data import DataSpec, Plan
-from segexp.volume import PLANES, plane_of
 
 READERS: dict[str, type[Reader]] = {
     "phantom": Phantom,
@@ -26,13 +25,20 @@ READERS: dict[str, type[Reader]] = {
     "synapse": Synapse,
     "folder": Folder,
 }
-_ONLY_FOR = {"class_order": "synapse", "patient_pattern": "folder", "modality": "folder"}
+_FORMATS = "segexp reads NIfTI (.nii, .nii.gz), HDF5 (.h5) and .npz files."
+_ONLY_FOR = {
+    "class_order": "synapse",
+    "patient_pattern": "folder",
+    "modality": "folder",
+    "options": None,
+}
 
 
 @dataclass(frozen=True)
 class Dataset:
     reader: Reader
     surveys: dict[Case, Survey]
+    unreadable: tuple[Case, ...] = ()
 
     @cached_property
     def plan(self) -> Plan:
@@ -42,7 +48,8 @@ class Dataset:
 
     @cached_property
     def split(self) -> Split:
-        return make_split(self.reader, {c: s.image_digest for c, s in self.surveys.items()})
+        scans = {case: survey.image_digest for case, survey in self.surveys.items()}
+        return make_split(self.reader, scans | {case: case.name for case in self.unreadable})
 
     @property
     def batch_size(self) -> int:
@@ -56,9 +63,8 @@ class Dataset:
         return [case for case in self.surveys if case.patient in patients]
 
     def slice_count(self, split: str) -> int:
-        surveys = [self.surveys[case] for case in self.cases(split)]
-        planes = [plane_of(s.shape, s.spacing_mm, self.plan.slice_axis) for s in surveys]
-        return sum(s.shape[list(PLANES).index(p)] for s, p in zip(surveys, planes, strict=True))
+        shapes = (self.surveys[case].sliced(self.plan.slice_axis)[0] for case in self.cases(split))
+        return sum(shape[0] for shape in shapes)
 
     def require(self, split: str) -> None:
         if split == "test" and self.split.absent_test:
@@ -87,15 +93,41 @@ class Dataset:
         )
 
 
-def inspect_dataset(spec: DataSpec) -> Dataset:
-    """Read every case. What is wrong is in `reader.problems`; readable cases are kept."""
+def inspect_dataset(spec: DataSpec) -> tuple[Dataset, Split | None, Plan | None]:
+    """Read every case, and go as far as the problems allow. They are in `reader.problems`."""
     for option, owner in _ONLY_FOR.items():
         if spec.name in READERS and spec.name != owner and getattr(spec, option):
             raise UserError(f"data.{option} has no effect on data={spec.name}.")
-    reader = find_class(spec.name, READERS, Reader)(spec)
-    cases = sorted(reader.find_cases(), key=lambda case: case.name)
-    if not cases and not reader.problems:
-        raise UserError(f"No labelled scans in {reader.root}.")
+    dataset = _surveyed(find_class(spec.name, READERS, Reader)(spec))
+    reader, split, plan = dataset.reader, None, None
+    channels_agree = _check_channels(reader, dataset.surveys)
+    _check_cases(reader, dataset.surveys)
+    reader.review(dataset.surveys)
+    with reader.noting_problems():
+        split = dataset.split
+    if channels_agree:
+        with reader.noting_problems():
+            everything = list(dataset.surveys.values())
+            plan = (
+                dataset.plan if split and dataset.cases("train") else make_plan(reader, everything)
+            )
+            _check_grids(dataset, plan)
+    return dataset, split, plan
+
+
+def open_dataset(spec: DataSpec) -> Dataset:
+    """A dataset that is fit to train on, or an error that lists all its problems."""
+    dataset, _, _ = inspect_dataset(spec)
+    if dataset.reader.problems:
+        raise Problems(dataset.reader.problems)
+    return dataset
+
+
+def _surveyed(reader: Reader) -> Dataset:
+    cases: list[Case] = []
+    with reader.noting_problems():
+        cases = sorted(reader.find_cases(), key=lambda case: case.name)
+    cache_folder()  # so that a cache that cannot be used is one problem, not one for each case
 
     def attempt(case: Case) -> Survey | UserError:
         try:
@@ -104,38 +136,39 @@ def inspect_dataset(spec: DataSpec) -> Dataset:
             return error
 
     outcomes = dict(zip(cases, in_threads(attempt, cases), strict=True))
-    reader.problems += [str(error) for error in outcomes.values() if isinstance(error, UserError)]
+    errors = {case: error for case, error in outcomes.items() if isinstance(error, UserError)}
+    reader.problems += map(str, errors.values())
     surveys = {case: survey for case, survey in outcomes.items() if isinstance(survey, Survey)}
-    if surveys:
-        _check_consistency(reader, surveys)
-        reader.review(surveys)
-    return Dataset(reader, surveys)
+    if not surveys:
+        raise Problems(reader.problems or [f"No labelled scans in {reader.root}. {_FORMATS}"])
+    return Dataset(reader, surveys, tuple(errors))
 
 
-def open_dataset(spec: DataSpec) -> Dataset:
-    dataset = inspect_dataset(spec)
-    refuse_problems(dataset.reader.problems)
-    return dataset
+def _check_grids(dataset: Dataset, plan: Plan) -> None:
+    for case, survey in dataset.surveys.items():
+        shape, spacing_mm = survey.sliced(plan.slice_axis)
+        with dataset.reader.noting_problems():
+            resampled_size(case.images[0], shape[1:], spacing_mm and spacing_mm[1:], plan)
 
 
-def refuse_problems(problems: list[str]) -> None:
-    if len(problems) == 1:
-        raise UserError(problems[0])
-    if problems:
-        raise UserError("\n- ".join([f"{len(problems)} problems:", *problems]))
+def _check_channels(reader: Reader, surveys: dict[Case, Survey]) -> bool:
+    counts = {case: len(survey.ranges) for case, survey in surveys.items()}
+    wanted = len(reader.modalities or ()) or Counter(counts.values()).most_common(1)[0][0]
+    reader.problems += [
+        f"{case.images[0]} has {count} channels; the dataset has {wanted}."
+        for case, count in counts.items()
+        if count != wanted
+    ]
+    return set(counts.values()) == {wanted}
 
 
-def _check_consistency(reader: Reader, surveys: dict[Case, Survey]) -> None:
-    usual_channels = Counter(len(s.ranges) for s in surveys.values()).most_common(1)[0][0]
-    channels = len(reader.modalities or ()) or usual_channels
+def _check_cases(reader: Reader, surveys: dict[Case, Survey]) -> None:
     named: dict[str, Case] = {}
     for case, survey in surveys.items():
         if named.setdefault(case.name, case) != case:
             reader.problems.append(f"{named[case.name].label} and {case.label} share a case name.")
-        if len(survey.ranges) != channels:
-            reader.problems.append(
-                f"{case.images[0]} has {len(survey.ranges)} channels; the dataset has {channels}."
-            )
+        if survey.labels and all(low == high for low, high in survey.ranges):
+            reader.problems.append(f"{case.images[0]} is blank, but has labelled structures.")
         declared = reader.label_names
         if declared and (undeclared := [str(i) for i in survey.labels if i not in declared]):
             reader.problems.append(

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from segexp.errors import UserError
+from segexp.data.scans import resampled_size
 from segexp.specs.data import Intensity, Plan
 from segexp.volume import Volume
 
-MAX_GRID_SIDE = 4096
 _PIXELS_PER_CHUNK = 2**22
 
 Shape = tuple[int, int]
@@ -29,15 +28,8 @@ class Grid:
     @staticmethod
     def of(volume: Volume, plan: Plan) -> "Grid":
         _, rows, columns = volume.shape
-        resampled = plan.resize or (rows, columns)
-        if plan.spacing_mm and volume.spacing_mm:
-            scales = [size / plan.spacing_mm for size in volume.spacing_mm[1:]]
-            resampled = (max(round(rows * scales[0]), 1), max(round(columns * scales[1]), 1))
-        if max(resampled) > MAX_GRID_SIDE:
-            raise UserError(
-                f"{volume.source.path} would have slices of {resampled[0]} x {resampled[1]} pixels; "
-                f"the limit is {MAX_GRID_SIDE}. Is its spacing of {volume.spacing_mm} mm right?"
-            )
+        in_plane_mm = volume.spacing_mm and volume.spacing_mm[1:]
+        resampled = resampled_size(volume.source.path, (rows, columns), in_plane_mm, plan)
         return Grid((rows, columns), resampled, plan.crop or resampled)
 
     def images(self, volume: Volume, plan: Plan) -> Tensor:
@@ -52,7 +44,8 @@ class Grid:
                 _normalise(values, intensity)
             values = values[:, None]
             if self.resampled != self.native:
-                values = F.interpolate(values, self.resampled, mode="bilinear", antialias=True)
+                shrinks = bool(np.less(self.resampled, self.native).any())
+                values = F.interpolate(values, self.resampled, mode="bilinear", antialias=shrinks)
             images[:, index] = _centred(values[:, 0], self.final)
         return images
 
@@ -60,9 +53,11 @@ class Grid:
         """Class indices, (slices, rows, columns), resampled as probabilities would be."""
         indices = torch.from_numpy(native_indices)
         if self.resampled != self.native:
-            classes = torch.arange(class_count, dtype=torch.uint8)[:, None, None]
+            classes = np.arange(class_count, dtype=np.uint8)[:, None, None]
             chunk = max(_PIXELS_PER_CHUNK // math.prod(self.native), 1)
-            one_hot = (part[:, None] == classes for part in indices.split(chunk))
+            one_hot = (
+                torch.from_numpy(p.numpy()[:, None] == classes) for p in indices.split(chunk)
+            )
             indices = torch.cat([_likeliest(part, self.resampled) for part in one_hot])
         return _centred(indices, self.final)
 
@@ -85,7 +80,7 @@ class Grid:
 
 
 def neighbours(index: np.ndarray, count: int | np.ndarray, context: int) -> np.ndarray:
-    """For each slice, the slices that form its input. The first and last stand in beyond the ends."""
+    """For each slice, the slices of its input. The first and last stand in beyond the ends."""
     offsets = np.arange(-context, context + 1)
     return np.clip(index[:, None] + offsets, 0, np.reshape(count, (-1, 1)) - 1)
 

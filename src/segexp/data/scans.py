@@ -1,6 +1,7 @@
 """Listing image files, and reading them as clean images and label maps."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -11,9 +12,12 @@ from typing import TypeVar
 import numpy as np
 
 from segexp.errors import UserError
+from segexp.specs.data import Plan
 from segexp.volume import Volume, aligned_to, read_volume, volume_name
 
 MAX_LABEL_ID = 65535
+MAX_GRID_SIDE = 4096
+_MAX_INTENSITY = 1e15  # beyond this lie "no data" markers, whose squares overflow
 _MAX_THREADS = 4  # each holds a whole scan in memory
 
 Item = TypeVar("Item")
@@ -43,7 +47,8 @@ def list_volumes(folder: Path, problems: list[str]) -> dict[str, Path]:
     for path in sorted(folder.iterdir()):
         if (name := volume_name(path)) is None or path.is_dir():
             continue
-        first = found.setdefault(name, path)
+        # macOS stores an accent apart from its letter, where keyboards type the two as one.
+        first = found.setdefault(unicodedata.normalize("NFC", name), path)
         try:
             if first != path and not _same_volume(read_volume(first), read_volume(path)):
                 problems.append(f"{first} and {path} differ. Remove the wrong one.")
@@ -66,18 +71,19 @@ def read_labels(path: Path, headerless_axes: str | None = None) -> Volume:
     array = volume.array
     if len(array) > 1:
         raise UserError(f"{path} has {len(array)} frames or channels; a label map has one.")
-    if array.dtype != np.uint8:
-        in_range = array.min() >= 0 and array.max() <= MAX_LABEL_ID
-        whole = np.rint(array) if array.dtype.kind == "f" else array
+    if array.dtype == np.uint8:
+        return volume
+    with np.errstate(invalid="ignore"):
+        whole = np.rint(array, out=np.empty_like(array, np.uint16), casting="unsafe")
         # Scaled integers come back from NIfTI a rounding error away from whole numbers.
-        if not in_range or (whole is not array and np.abs(array - whole).max() > 1e-3):
-            wrong = ~((array >= 0) & (array <= MAX_LABEL_ID) & (np.abs(array - whole) <= 1e-3))
-            raise UserError(
-                f"{path} holds the label value {array[wrong][0]:g}. Labels are whole numbers "
-                f"from 0 to {MAX_LABEL_ID}; was this map resampled with interpolation?"
-            )
-        array = whole.astype(np.min_scalar_type(int(whole.max())))
-    return replace(volume, array=array)
+        inexact = whole.T != array.T
+        wrong = array.T[inexact][~(np.abs(array.T[inexact] - whole.T[inexact]) <= 1e-3)]
+    if len(wrong):
+        raise UserError(
+            f"{path} holds the label value {wrong[0]:g}. Labels are whole numbers from 0 to "
+            f"{MAX_LABEL_ID}; was this map resampled with interpolation?"
+        )
+    return replace(volume, array=whole.astype(np.min_scalar_type(whole.max()), copy=False))
 
 
 def class_indices(labels: np.ndarray, ids: Collection[int]) -> np.ndarray:
@@ -87,10 +93,29 @@ def class_indices(labels: np.ndarray, ids: Collection[int]) -> np.ndarray:
     return np.stack([table.take(one_slice) for one_slice in labels])
 
 
+def resampled_size(
+    path: Path, size: Sequence[int], spacing_mm: Sequence[float] | None, plan: Plan
+) -> tuple[int, int]:
+    """The rows and columns that a slice of this size and in-plane spacing has under the plan."""
+    rows, columns = plan.resize or size
+    if plan.spacing_mm and spacing_mm:
+        scales = [pixel_mm / plan.spacing_mm for pixel_mm in spacing_mm]
+        rows, columns = max(round(size[0] * scales[0]), 1), max(round(size[1] * scales[1]), 1)
+    if not 2 <= max(rows, columns) <= MAX_GRID_SIDE:
+        pixels = " x ".join(f"{pixel_mm:g}" for pixel_mm in spacing_mm or ())
+        hint = f"Are its pixels of {pixels} mm right?" if plan.spacing_mm else "Set data.resize."
+        raise UserError(
+            f"{path} would have slices of {rows} x {columns} pixels; the limits are 2 and "
+            f"{MAX_GRID_SIDE}. {hint}"
+        )
+    return rows, columns
+
+
 def _finite(volume: Volume) -> Volume:
     array = volume.array
-    if array.dtype.kind != "f" or (finite := np.isfinite(array)).all():
+    if array.dtype.kind != "f" or float(array.max()) - float(array.min()) < _MAX_INTENSITY:
         return volume
+    finite = np.abs(array) < np.float64(_MAX_INTENSITY)
     if not finite.any():
         raise UserError(f"{volume.source.path} holds only NaN or infinite values.")
     return replace(volume, array=np.where(finite, array, array[finite].min()))

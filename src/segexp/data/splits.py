@@ -1,17 +1,24 @@
 """Splitting by patient. Nothing here depends on the run's seed."""
 
+import logging
 import math
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from pathlib import Path
 
 from segexp.data.readers.base import Case, NamedSplit, Reader
-from segexp.errors import UserError, unknown_name
+from segexp.errors import Problems, UserError, unknown_name
 from segexp.files import digest, read_json, read_yaml
+from segexp.specs.data import DataSpec
+from segexp.volume import volume_name
+
+log = logging.getLogger(__name__)
 
 _SECTIONS = {"train": "train", "val": "val", "validation": "val", "test": "test"}
+_NOTHING = (None, "", "null", "~")
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,8 @@ def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
     held_out = sorted({case.patient for case in scans if case.held_out})
     pool = sorted({case.patient for case in scans if not case.held_out})
     if name == "overfit":
-        return Split(name, {"train": pool, "val": pool, "test": held_out})
+        train = _training_share(pool, scans, spec)
+        return Split(name, {"train": train, "val": train, "test": held_out})
 
     if name == "kfold":
         published = NamedSplit(pool, test=held_out)
@@ -52,15 +60,21 @@ def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
         if spec.fold >= len(folds):
             raise UserError(f"data.fold={spec.fold}, but {name} has folds 0 to {len(folds) - 1}.")
         val = folds[spec.fold]
-    train = _spread_over_groups(set(published.patients) - set(val), scans)[: spec.train_patients]
     patients = {
-        "train": sorted(train[: math.ceil(round(spec.fraction * len(train), 6))]),
+        "train": _training_share(set(published.patients) - set(val), scans, spec),
         "val": sorted(val),
         "test": sorted(present.intersection(published.test)),
     }
     if not patients["train"]:
         raise UserError(f"The {name} split leaves no patient to train on.")
-    _refuse_leaks(name, patients, scans)
+    problems = _overlaps(f"The {name} split", patients)
+    copies = list(_parted_copies(patients, scans))
+    if name not in reader.named_splits:
+        problems += [f"{copy} Remove one, or put both on one side." for copy in copies]
+    elif copies:  # ACDC's patients 74 and 76 are one scan, and nnU-Net's folds part them
+        log.warning("%s The %s split is kept as published.", copies[0], name)
+    if problems:
+        raise Problems(problems)
     return Split(name, patients, sorted(set(published.test) - present))
 
 
@@ -78,39 +92,48 @@ def _by_group(patients: Iterable[str], cases: Iterable[Case]) -> list[list[str]]
     return [groups[group] for group in sorted(groups)]
 
 
-def _spread_over_groups(patients: Iterable[str], cases: Iterable[Case]) -> list[str]:
-    """An order whose every prefix is stratified, so that data fractions nest."""
-    return [p for turn in zip_longest(*_by_group(patients, cases)) for p in turn if p]
+def _training_share(patients: Iterable[str], cases: Iterable[Case], spec: DataSpec) -> list[str]:
+    """A prefix of one order whose every prefix is stratified, so that data fractions nest."""
+    order = [p for turn in zip_longest(*_by_group(patients, cases)) for p in turn if p]
+    order = order[: spec.train_patients]
+    return sorted(order[: math.ceil(round(spec.fraction * len(order), 6))])
 
 
 def _cut_folds(patients: Sequence[str], scans: Mapping[Case, str], count: int) -> list[list[str]]:
+    """Dealt out by diagnosis. Patients who share a scan count as one."""
+    same = {patient: {patient} for patient in patients}
     first_owner: dict[str, str] = {}
-    original: dict[str, str] = {}
     for case, scan in scans.items():
-        if case.patient in patients and first_owner.setdefault(scan, case.patient) != case.patient:
-            owner = first_owner[scan]
-            original[case.patient] = original.get(owner, owner)
-    distinct = [p for group in _by_group(set(patients) - set(original), scans) for p in group]
+        if case.patient in same:
+            merged = same[case.patient] | same[first_owner.setdefault(scan, case.patient)]
+            same |= dict.fromkeys(merged, merged)
+    copies = {min(group): group for group in same.values()}
+    distinct = [p for group in _by_group(copies, scans) for p in group]
     if len(distinct) < count:
         raise UserError(
             f"{len(distinct)} patients are too few for {count} folds. Lower data.folds, or use "
             "data.split=overfit to debug."
         )
-    fold_of = {patient: place % count for place, patient in enumerate(distinct)}
-    return [[p for p in patients if fold_of.get(original.get(p, p)) == k] for k in range(count)]
+    return [[p for first in distinct[k::count] for p in copies[first]] for k in range(count)]
 
 
-def _refuse_leaks(name: str, patients: Mapping[str, list[str]], scans: Mapping[Case, str]) -> None:
+def _overlaps(source: object, sides: Mapping[str, Collection[str]]) -> list[str]:
+    return [
+        f"{source} has {listing(shared)} in both {first} and {second}."
+        for first, second in combinations(sides, 2)
+        if (shared := sorted(set(sides[first]) & set(sides[second])))
+    ]
+
+
+def _parted_copies(patients: Mapping[str, list[str]], scans: Mapping[Case, str]) -> Iterator[str]:
     for first, second in combinations(patients, 2):
         ours, theirs = set(patients[first]), set(patients[second])
-        if shared := sorted(ours & theirs):
-            raise UserError(f"The {name} split has {listing(shared)} in both {first} and {second}.")
         seen = {scan: case for case, scan in scans.items() if case.patient in ours}
         for case, scan in scans.items():
-            if case.patient in theirs and scan in seen:
-                raise UserError(
+            if case.patient in theirs and scan in seen and case.patient not in ours:
+                yield (
                     f"{seen[scan].images[0]} ({first}) and {case.images[0]} ({second}) are the "
-                    "same scan. Remove one."
+                    "same scan."
                 )
 
 
@@ -120,27 +143,45 @@ def _read_split_file(
     """One `{train, val, test}` mapping of case or patient names, or a list of them, one a fold."""
     content = read_json(path) if path.suffix.lower() == ".json" else read_yaml(path, as_text=True)
     entries = content if isinstance(content, list) and content else [content]
-    folds = [_read_fold(path, entry, cases) for entry in entries]
+    problems: list[str] = []
+    folds = [_read_fold(path, entry, cases, problems) for entry in entries]
+    if len(folds) > 1 and not all(one["val"] for one in folds):
+        problems.append(f"{path} lists several folds, so each needs a `val` list.")
+    if problems:
+        raise Problems(problems)
     chosen = folds[fold] if isinstance(fold, int) and fold < len(folds) else folds[0]
     listed = sorted(chosen["train"] | chosen["val"])
     val_folds = [sorted(one["val"]) for one in folds] if chosen["val"] else []
     return NamedSplit(listed, val_folds, sorted(chosen["test"] or set(held_out) - set(listed)))
 
 
-def _read_fold(path: Path, entry: object, cases: Sequence[Case]) -> dict[str, set[str]]:
-    patient_of = {name.lower(): c.patient for c in cases for name in (c.name, c.patient)}
+def _read_fold(
+    path: Path, entry: object, cases: Sequence[Case], problems: list[str]
+) -> dict[str, set[str]]:
+    exact = {name: case.patient for case in cases for name in (case.name, case.patient)}
+    patient_of = {name.lower(): patient for name, patient in exact.items()} | exact
     fold: dict[str, set[str]] = {"train": set(), "val": set(), "test": set()}
-    if not isinstance(entry, dict):
+    if not isinstance(entry, dict) or "train" not in (key.strip().lower() for key in entry):
         raise UserError(f"{path} needs `train`, and may have `val` and `test`: lists of names.")
-    for key, names in entry.items():
+    for key, listed in entry.items():
         section = _SECTIONS.get(key.strip().lower())
-        if section is None or not isinstance(names or [], list):
-            raise UserError(f"{path}: '{key}' is not a list named train, val or test.")
-        names = [str(name).strip() for name in names or []]
-        if unknown := [name for name in names if name.lower() not in patient_of]:
-            raise UserError(f"{path} names cases that the dataset lacks: {listing(unknown)}.")
-        fold[section] |= {patient_of[name.lower()] for name in names}
-    for first, second in combinations(fold, 2):
-        if shared := sorted(fold[first] & fold[second]):
-            raise UserError(f"{path} has {listing(shared)} in both {first} and {second}.")
+        if section is None or not (isinstance(listed, list) or listed in _NOTHING):
+            problems.append(f"{path}: '{key}' is not a list named train, val or test.")
+        elif isinstance(listed, list):
+            names = [_bare_name(item) for item in listed]
+            patients = {
+                name: patient_of.get(name) or patient_of.get(name.lower()) for name in names
+            }
+            fold[section] |= {patient for patient in patients.values() if patient}
+            if unknown := [name for name, patient in patients.items() if not patient]:
+                problems.append(
+                    f"{path} names cases that the dataset lacks: {listing(unknown)}. Its names "
+                    f"look like {cases[0].name}."
+                )
+    problems += _overlaps(path, fold)
     return fold
+
+
+def _bare_name(listed: object) -> str:
+    name = unicodedata.normalize("NFC", str(listed).strip())
+    return volume_name(Path(name)) or name

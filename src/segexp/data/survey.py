@@ -1,5 +1,6 @@
 """One look inside each case's files, remembered until they change."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +14,19 @@ from segexp.data.readers.base import Case, Reader
 from segexp.errors import UserError
 from segexp.files import PACKAGE, digest, replacing, source_digest
 from segexp.plugins import plugin_source
-from segexp.volume import PLANES, Volume
+from segexp.specs.data import SliceAxis
+from segexp.volume import PLANES, Volume, plane_of
 
 _SAMPLED_VOXELS = 20_000
+_AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
+_CACHED_CODE = (
+    "volume.py",
+    "data/readers",
+    "data/scans.py",
+    "data/survey.py",
+    "data/grid.py",
+    "data/cache.py",
+)
 
 
 class Structure(BaseModel):
@@ -35,6 +46,16 @@ class Survey(BaseModel):
     image_digest: str
     label_digest: str
 
+    @property
+    def voxel_ml(self) -> float | None:
+        return math.prod(self.spacing_mm) / 1000 if self.spacing_mm else None
+
+    def sliced(self, slice_axis: SliceAxis) -> tuple[list[int], list[float] | None]:
+        """The shape and spacing, with slices first."""
+        order = _AXIAL_AXES[plane_of(self.shape, self.spacing_mm, slice_axis)]
+        spacing_mm = [self.spacing_mm[axis] for axis in order] if self.spacing_mm else None
+        return [self.shape[axis] for axis in order], spacing_mm
+
 
 def looks_like_hounsfield(low: float, high: float) -> bool:
     """CT has fat or air well below zero; MR and rescaled images do not."""
@@ -51,7 +72,8 @@ def cache_folder() -> Path:
 
 
 def data_code_digest(reader: Reader) -> str:
-    return source_digest(PACKAGE / "data", PACKAGE / "volume.py", *plugin_source(reader.spec.name))
+    sources = [PACKAGE / name for name in _CACHED_CODE]
+    return source_digest(*sources, *plugin_source(reader.spec.name))
 
 
 def survey_case(reader: Reader, case: Case) -> Survey:

@@ -30,8 +30,8 @@ class DataSpec(Spec):
     """The dataset's folder, as downloaded."""
     classes: tuple[Text, ...] | Literal["all"] | None = None
     """The classes to segment, such as [lv]; `all` gives Synapse's 13 organs."""
-    class_order: Literal["transunet", "emcad", "samed"] | tuple[str, ...] | None = None
-    """For preprocessed Synapse files: which organ each of the ids 1, 2, ... is."""
+    class_order: Literal["transunet", "emcad", "samed", "raw"] | tuple[str, ...] | None = None
+    """For preprocessed Synapse files: transunet, emcad, samed, raw, or the organs in id order."""
     patient_pattern: str | None = None
     """For `data=folder`: a regular expression whose first group is a case's patient."""
     modality: Literal["ct", "mr"] | None = None

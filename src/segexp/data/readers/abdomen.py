@@ -1,5 +1,6 @@
 """Anatomy as a check on files that say neither which id is which organ nor which way is left."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,10 +28,11 @@ CLASS_ORDERS = {
         "transunet": (8, 4, 3, 2, 6, 11, 1, 7),
         "emcad": (1, 2, 3, 4, 11, 6, 7, 8),
         "samed": (1, 2, 3, 4, 6, 7, 8, 11),
+        "raw": tuple(RAW_NAMES),
     }.items()
 }
 
-# Medians over BTCV's 30 labelled scans.
+# Medians over BTCV's 30 labelled scans, largest first.
 _TYPICAL_ML = {
     "liver": 1660,
     "stomach": 429,
@@ -41,61 +43,83 @@ _TYPICAL_ML = {
     "pancreas": 85,
     "gallbladder": 18,
 }
-# In root-mean-square log ratios: real patients fit within the first, swapped organs add the second.
+# In root-mean-square log ratios. Among BTCV's scans, wrong orders are 0.59 or more worse than the
+# right one, while a single patient's organs can fit a wrong naming better by up to 0.46.
 _PLAUSIBLE_MISFIT = 0.5
-_PLAINLY_WORSE = 0.2
+_PLAINLY_WORSE, _ONE_PATIENTS_SLACK = 0.2, 0.4
+_FEWEST_ORGANS = 5
 
 
-def check_class_order(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
-    """A message if another naming of the ids explains the organs' sizes far better."""
+def misnamed_organs(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
+    """What is plainly wrong with this naming of the ids, and the known order that fits, if any."""
+    found = {label for survey in surveys for label in survey.labels}
     sizes = {
-        label: float(np.median(voxels))
-        for label in names
-        if names[label] in _TYPICAL_ML
-        and (voxels := [s.labels[label].voxels for s in surveys if label in s.labels])
+        label: float(np.median([s.labels[label].voxels for s in surveys if label in s.labels]))
+        for label in found
     }
-    if len(sizes) < 4:
-        return None
-
-    def misfit(naming: Mapping[int, str]) -> float:
-        return float(np.std([np.log(sizes[i] / _TYPICAL_ML[naming[i]]) for i in sizes]))
-
-    largest_first = sorted(sizes, key=lambda label: -sizes[label])
-    organs = sorted((names[label] for label in sizes), key=lambda name: -_TYPICAL_ML[name])
-    by_size = dict(zip(largest_first, organs, strict=True))
-    if misfit(by_size) > _PLAUSIBLE_MISFIT or misfit(names) < misfit(by_size) + _PLAINLY_WORSE:
-        return None
+    known = {order: dict(enumerate(listed, start=1)) for order, listed in CLASS_ORDERS.items()}
+    # Only orders that name every id, and leave none of the eight organs out.
+    misfits = {
+        order: _misfit(naming, sizes)
+        for order, naming in known.items()
+        if found <= naming.keys() and _TYPICAL_ML.keys() <= {naming[label] for label in found}
+    }
+    ranked = sorted((i for i in found if names.get(i) in _TYPICAL_ML), key=lambda i: -sizes[i])
+    organs = [organ for organ in _TYPICAL_ML if organ in map(names.get, ranked)]
+    best = min([*misfits.values(), _misfit(dict(zip(ranked, organs, strict=True)), sizes)])
+    tolerated = best + _PLAINLY_WORSE + _ONE_PATIENTS_SLACK / len(surveys)
     fitting = [
-        order
-        for order, listed in CLASS_ORDERS.items()
-        if max(sizes) <= len(listed)
-        and misfit(dict(enumerate(listed, start=1))) < misfit(by_size) + _PLAINLY_WORSE
+        order for order in sorted(misfits, key=misfits.__getitem__) if misfits[order] < tolerated
     ]
-    fix = f"They fit data.class_order={fitting[0]}." if fitting else "List the organs in id order."
-    seen = ", ".join(names[label] for label in largest_first)
-    return f"under this data.class_order the organs, largest first, would be {seen}. {fix}"
+
+    wrong_sizes = tolerated < _misfit(names, sizes) < math.inf
+    loses_an_organ = fitting and len(organs) < len(_TYPICAL_ML.keys() & set(names.values()))
+    if best < _PLAUSIBLE_MISFIT and (wrong_sizes or loses_an_organ):
+        seen = [names.get(i, f"id {i}") for i in sorted(found, key=lambda i: -sizes[i])]
+        fault = f"the organs, largest first, would be {', '.join(seen)}."
+        return f"{fault} The ids fit the order '{fitting[0]}'." if fitting else fault
+    leftward, across = _leftward(names, surveys)
+    if _offset(names, surveys, "liver", "spleen")[across] * leftward < 0:
+        return "the left kidney would lie on the liver's side, and the right one on the spleen's."
+    return None
 
 
 def infer_axes(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
     """The directions of (slice, row, column), from where the organs lie; None if unclear."""
-    ids = {name: label for label, name in names.items()}
-
-    def offset(start: str, end: str) -> np.ndarray:
-        pairs = [(s.labels.get(ids.get(start, 0)), s.labels.get(ids.get(end, 0))) for s in surveys]
-        offsets = [np.subtract(b.centre, a.centre) for a, b in pairs if a and b]
-        return np.median(offsets, axis=0) if offsets else np.zeros(3)
-
-    leftward = offset("right_kidney", "left_kidney")
-    upward = offset("right_kidney", "liver")[0]
-    across, along = (1, 2) if abs(leftward[1]) > abs(leftward[2]) else (2, 1)
-    forward = offset("left_kidney", "stomach")[along]
-    kidneys_level = abs(leftward[across]) > 3 * abs(leftward[along])
-    spleen_is_left = offset("liver", "spleen")[across] * leftward[across] > 0
-    if not (kidneys_level and spleen_is_left and upward and forward):
+    leftward, across = _leftward(names, surveys)
+    along = 3 - across
+    upward = _offset(names, surveys, "right_kidney", "liver")[0]
+    forward = _offset(names, surveys, "left_kidney", "stomach")[along]
+    if not (leftward and upward and forward):
         return None
     directions = {
         0: "S" if upward > 0 else "I",
-        across: "L" if leftward[across] > 0 else "R",
+        across: "L" if leftward > 0 else "R",
         along: "A" if forward > 0 else "P",
     }
     return "".join(directions[axis] for axis in range(3))
+
+
+def _misfit(names: Mapping[int, str], sizes: Mapping[int, float]) -> float:
+    """How far the sizes, in any unit, are from typical ones; infinite with too few organs."""
+    ratios = [
+        size / _TYPICAL_ML[names[i]] for i, size in sizes.items() if names.get(i) in _TYPICAL_ML
+    ]
+    return float(np.std(np.log(ratios))) if len(ratios) >= _FEWEST_ORGANS else math.inf
+
+
+def _leftward(names: Mapping[int, str], surveys: Sequence[Survey]) -> tuple[float, int]:
+    """From the right kidney to the left, and the axis that this runs along; 0 if along neither."""
+    offset = _offset(names, surveys, "right_kidney", "left_kidney")
+    across = 1 if abs(offset[1]) > abs(offset[2]) else 2
+    return offset[across] if abs(offset[across]) > 3 * abs(offset[3 - across]) else 0.0, across
+
+
+def _offset(
+    names: Mapping[int, str], surveys: Sequence[Survey], start: str, end: str
+) -> np.ndarray:
+    """The usual step from one organ's centre to another's; zero if no scan has both."""
+    ids = {name: label for label, name in names.items()}
+    pairs = [(s.labels.get(ids.get(start, 0)), s.labels.get(ids.get(end, 0))) for s in surveys]
+    offsets = [np.subtract(b.centre, a.centre) for a, b in pairs if a and b]
+    return np.median(offsets, axis=0) if offsets else np.zeros(3)

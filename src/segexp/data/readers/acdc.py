@@ -8,9 +8,12 @@ import numpy as np
 from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder
 from segexp.data.scans import list_volumes
 from segexp.errors import UserError
+from segexp.volume import is_nifti
 
 LABEL_NAMES = {1: "rv", 2: "myo", 3: "lv"}
 
+# The HDF5 form gives no diagnosis, but the training patients come in blocks of 20.
+_GROUPS = dict(enumerate(("DCM", "HCM", "MINF", "NOR", "RV")))
 _SSL4MIS_TEST = (1, 7, 8, 11, 13, 22, 24, 33, 52, 59, 64, 65, 66, 68, 75, 80, 81, 83, 84, 93)
 _SSL4MIS_VAL = (2, 19, 28, 30, 39, 45, 78, 82, 85, 87)
 _NNFORMER_TEST = (2, 3, 8, 9, 12, 14, 17, 24, 42, 48, 49, 53, 55, 64, 67, 79, 81, 88, 92, 95)
@@ -61,10 +64,8 @@ class Acdc(Reader):
             folders |= dict.fromkeys(_patient_folders(testing), True)
         cases = []
         for folder, held_out in folders.items():
-            try:
+            with self.noting_problems():
                 cases += self._patient_cases(folder, held_out)
-            except UserError as error:
-                self.problems.append(str(error))
         return cases
 
     def _patient_cases(self, folder: Path, held_out: bool) -> list[Case]:
@@ -76,7 +77,7 @@ class Acdc(Reader):
             name = f"{patient}_frame{int(info[phase.lower()]):02d}"
             if missing := [wanted for wanted in (name, f"{name}_gt") if wanted not in files]:
                 self.problems.append(
-                    f"{folder / missing[0]}.nii.gz is missing; Info.cfg gives that frame as {phase}."
+                    f"{folder / missing[0]}.nii.gz is missing; Info.cfg gives it as {phase}."
                 )
                 continue
             image, label = files[name], files[f"{name}_gt"]
@@ -85,15 +86,16 @@ class Acdc(Reader):
 
     def _hdf5_cases(self, folder: Path) -> list[Case]:
         self.headerless_axes = "SPL"  # the official files' arrays, transposed
-        cases = [
-            Case(name, match[1], (path,), path)
-            for name, path in list_volumes(folder, self.problems).items()
-            if (match := re.fullmatch(r"(patient\d+)_frame\d+", name)) and path.suffix == ".h5"
-        ]
-        if not cases:
+        cases = []
+        for name, path in list_volumes(folder, self.problems).items():
+            if match := re.fullmatch(r"(patient(\d+))_frame\d+", name.lower()):
+                group = _GROUPS.get((int(match[2]) - 1) // 20)
+                cases.append(Case(match[0], match[1], (path,), path, int(match[2]) > 100, group))
+        if not cases or any(is_nifti(case.label) for case in cases):
             raise UserError(
                 f"No ACDC patients in {self.root}. Expected training/patient001/Info.cfg (also "
-                "under database/), or ACDC_training_volumes/patient001_frame01.h5."
+                "under database/), or ACDC_training_volumes/patient001_frame01.h5. "
+                "Other layouts take data=folder."
             )
         return cases
 
@@ -107,8 +109,6 @@ def _read_info(folder: Path) -> dict[str, str]:
     path = next((p for p in folder.iterdir() if p.name.lower() == "info.cfg"), folder / "Info.cfg")
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     pairs = (line.partition(":") for line in lines)

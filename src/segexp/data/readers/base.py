@@ -1,12 +1,13 @@
 """What a dataset must tell segexp. A reader for your own layout subclasses `Reader`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from segexp.data.scans import read_image, read_labels
-from segexp.errors import UserError
+from segexp.errors import Problems, UserError
 from segexp.specs.data import DataSpec, SliceAxis
 from segexp.volume import Volume, aligned_to
 
@@ -74,6 +75,16 @@ class Reader:
 
     def review(self, surveys: Mapping[Case, "Survey"]) -> None:
         """A chance to check, or learn from, what the files turned out to hold."""
+
+    @contextmanager
+    def noting_problems(self) -> Iterator[None]:
+        """Add what goes wrong in the block to `problems`, and carry on after it."""
+        try:
+            yield
+        except UserError as error:
+            self.problems += error.args[0] if isinstance(error, Problems) else [str(error)]
+        except OSError as error:
+            self.problems.append(f"Cannot read {error.filename}: {error.strerror}.")
 
 
 def find_folder(root: Path, *relative_paths: str) -> Path | None:

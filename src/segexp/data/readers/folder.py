@@ -2,20 +2,28 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import median
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from segexp.data.readers.base import Case, Reader
-from segexp.data.scans import list_volumes
+from segexp.data.scans import MAX_LABEL_ID, list_volumes
+from segexp.data.survey import Survey
 from segexp.errors import UserError
 from segexp.files import read_json
+
+_LABEL_SUFFIX = re.compile(r"[_-](gt|seg|mask|label)$", re.IGNORECASE)
 
 
 class Folder(Reader):
     def find_cases(self) -> list[Case]:
         entries = {path.name.lower(): path for path in self.root.iterdir()}
         if "dataset.json" in entries:
-            self._read_description(entries["dataset.json"])
+            with self.noting_problems():
+                self._read_description(entries["dataset.json"])
         suffix = next((s for s in ("tr", "") if {f"images{s}", f"labels{s}"} <= set(entries)), None)
         if suffix is None:
             raise UserError(f"{self.root} needs images/ and labels/, or imagesTr/ and labelsTr/.")
@@ -24,10 +32,29 @@ class Folder(Reader):
             cases += self._pair(entries["imagests"], entries["labelsts"], held_out=True)
         return cases
 
+    def review(self, surveys: Mapping[Case, Survey]) -> None:
+        headerless = [case for case, survey in surveys.items() if survey.spacing_mm is None]
+        self.plan_facts["oriented"] = not headerless
+        if 0 < len(headerless) < len(surveys):
+            self.problems.append(f"{headerless[0].images[0]} holds no spacing, but other scans do.")
+        if median(survey.ranges[0][0] for survey in surveys.values()) < -500:
+            for case, survey in surveys.items():
+                low, high = survey.ranges[0]
+                if low >= 0 or high - low < 50:
+                    self.problems.append(
+                        f"{case.images[0]} runs from {low:g} to {high:g}, but the other scans are "
+                        "in Hounsfield units."
+                    )
+
     def _pair(self, image_folder: Path, label_folder: Path, held_out: bool) -> list[Case]:
+        image_files = list_volumes(image_folder, self.problems)
         labels = list_volumes(label_folder, self.problems)
+        for name in list(labels):
+            bare = _LABEL_SUFFIX.sub("", name)
+            if name not in image_files and bare in image_files and bare not in labels:
+                labels[bare] = labels.pop(name)
         images: dict[str, list[Path]] = defaultdict(list)
-        for name, path in list_volumes(image_folder, self.problems).items():
+        for name, path in image_files.items():
             # nnU-Net keeps each channel in a file of its own: CASE_0000, CASE_0001, ...
             case = name if name in labels else re.sub(r"_\d{4}$", "", name)
             if case not in labels:
@@ -55,10 +82,10 @@ class Folder(Reader):
             match = re.search(pattern, name)
         except re.error as error:
             raise UserError(f"data.patient_pattern is not a regular expression: {error}.") from None
-        if match is None:
+        patient = match and match[1 if match.re.groups else 0]
+        if not patient:
             self.problems.append(f"{path} does not match data.patient_pattern={pattern}.")
-            return name
-        return match[1] if match.lastindex else match[0]
+        return patient or name
 
     def _read_description(self, path: Path) -> None:
         try:
@@ -73,9 +100,10 @@ class Folder(Reader):
                 f"{path} is not an nnU-Net or Decathlon description: it needs 'labels' with a "
                 "whole-number id for each name, and channels numbered from 0."
             ) from error
-        self.label_names = {label: name for label, name in sorted(names) if label != 0}
-        if len(set(self.label_names.values())) < sum(label != 0 for label, _ in names):
+        foreground = {label: name for label, name in sorted(names) if label != 0}
+        if len({name.lower() for name in foreground.values()}) < sum(i != 0 for i, _ in names):
             raise UserError(f"{path} uses a label's name or id twice.")
+        self.label_names = foreground
 
 
 def _label_entry(path: Path, key: str, value: Any) -> tuple[int, str]:
@@ -86,4 +114,7 @@ def _label_entry(path: Path, key: str, value: Any) -> tuple[int, str]:
         )
     # Decathlon maps ids to names, and nnU-Net names to ids.
     by_id = key.strip().isdecimal() and isinstance(value, str)
-    return (int(key), value.strip()) if by_id else (int(value), key.strip())
+    label, name = (int(key), value) if by_id else (TypeAdapter(int).validate_python(value), key)
+    if not (0 <= label <= MAX_LABEL_ID and name.strip()):
+        raise UserError(f"{path}: label '{key}' needs a name, and an id from 0 to {MAX_LABEL_ID}.")
+    return label, name.strip()

@@ -40,7 +40,8 @@ class Phantom(Acdc):
     def find_cases(self) -> list[Case]:
         if self.spec.root:
             raise UserError(
-                "data.root was given, but not whose data it is. Add data=acdc, data=synapse or data=folder."
+                "data.root was given, but not whose data it is. "
+                "Add data=acdc, data=synapse or data=folder."
             )
         self.plan_facts["synthetic"] = True
         self.default_steps = 400

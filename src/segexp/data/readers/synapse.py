@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segexp.data.readers.abdomen import CLASS_ORDERS, RAW_NAMES, check_class_order, infer_axes
+from segexp.data.readers.abdomen import CLASS_ORDERS, RAW_NAMES, infer_axes, misnamed_organs
 from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder
 from segexp.data.scans import list_volumes, read_image, read_labels
 from segexp.data.survey import Survey, looks_like_hounsfield
@@ -73,14 +73,16 @@ class Synapse(Reader):
             else:
                 continue
             self.problems.append(f"{case.images[0]} runs from {low:g} to {high:g}, but {expected}.")
-        if self.preprocessed and self.label_names and surveys:
-            if problem := check_class_order(self.label_names, list(surveys.values())):
-                self.problems.append(f"{self.root}: {problem}")
-            self.headerless_axes = infer_axes(self.label_names, list(surveys.values()))
+        names, measured = self.label_names or {}, list(surveys.values())
+        if fault := misnamed_organs(names, measured):
+            naming = "this data.class_order" if self.preprocessed else "BTCV's raw ids"
+            self.problems.append(f"{self.root} cannot be labelled in {naming}: {fault}")
+        elif self.preprocessed:
+            self.headerless_axes = infer_axes(names, measured)
             self.plan_facts["oriented"] = self.headerless_axes is not None
 
     def _raw_cases(self, image_folder: Path) -> list[Case]:
-        if self.spec.class_order not in (None, "transunet"):
+        if self.spec.class_order not in (None, "transunet", "raw"):
             raise UserError("data.class_order has no effect on raw files, whose ids are fixed.")
         self.label_names = RAW_NAMES
         label_folder = image_folder.with_name("label")
@@ -123,11 +125,12 @@ class Synapse(Reader):
         return cases
 
     def _numbered(self, folder: Path, pattern: str) -> dict[str, Path]:
-        return {
-            _case_name(match[1]): path
-            for name, path in list_volumes(folder, self.problems).items()
-            if (match := re.fullmatch(pattern, name.lower()))
-        }
+        found: dict[str, Path] = {}
+        for name, path in list_volumes(folder, self.problems).items():
+            match = re.fullmatch(pattern, name.lower())
+            if match and (first := found.setdefault(_case_name(match[1]), path)) != path:
+                self.problems.append(f"{first} and {path} share a case number.")
+        return found
 
 
 def _stacked(slices: list[Volume]) -> Volume:
