@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from segexp.files import write_text
+from segexp.reporting.style import save_figure
 from segexp.reporting.table import Table
 
 
@@ -75,3 +77,31 @@ class Page:
 
     def _add(self, kind: str, **content: Any) -> None:
         self._sections[-1].blocks.append({"kind": kind, **content})
+
+
+class SavingPage(Page):
+    """A page that also saves its tables and figures, and removes those that no longer apply."""
+
+    def __init__(self, title: str, kind: str, folder: Path) -> None:
+        super().__init__(title, kind)
+        self.folder = folder
+
+    def saved_table(self, name: str, table: Table | None, badge_column: str | None = None) -> None:
+        stem = self.folder / "tables" / name
+        if table and table.rows:
+            table.save(stem)
+            self.table(table, badge_column)
+        else:
+            _remove(stem, ".md", ".tex", ".csv")
+
+    def saved_figure(self, name: str, figure: Figure | None, caption: str) -> None:
+        stem = self.folder / "figures" / name
+        if figure:
+            self.image(save_figure(figure, stem), caption)
+        else:
+            _remove(stem, ".png", ".pdf")
+
+
+def _remove(stem: Path, *suffixes: str) -> None:
+    for suffix in suffixes:
+        stem.with_suffix(suffix).unlink(missing_ok=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table as TerminalTable
@@ -15,10 +14,9 @@ from segexp.reporting import study_figures as figures
 from segexp.reporting import study_tables as tables
 from segexp.reporting.cardiac_figures import bland_altman
 from segexp.reporting.caveats import caveats
-from segexp.reporting.page import Page
+from segexp.reporting.page import SavingPage
 from segexp.reporting.scores import Scores, load_scores
 from segexp.reporting.study import Run, load_study
-from segexp.reporting.style import save_figure
 from segexp.reporting.table import Table
 from segexp.reporting.verdicts import finding, reach_verdicts, scope, verdict_table
 from segexp.specs.report import ReportSpec
@@ -42,29 +40,6 @@ class Report:
     table: Table  # the verdicts as shown, with survivors-only rows
 
 
-class _ReportPage(Page):
-    """A page that also saves its tables and figures, and removes those that no longer apply."""
-
-    def __init__(self, title: str, folder: Path) -> None:
-        super().__init__(title, "Study report")
-        self.folder = folder
-
-    def saved_table(self, name: str, table: Table | None, badge_column: str | None = None) -> None:
-        stem = self.folder / "tables" / name
-        if table and table.rows:
-            table.save(stem)
-            self.table(table, badge_column)
-        else:
-            _remove(stem, ".md", ".tex", ".csv")
-
-    def saved_figure(self, name: str, figure: Figure | None, caption: str) -> None:
-        stem = self.folder / "figures" / name
-        if figure:
-            self.image(save_figure(figure, stem), caption)
-        else:
-            _remove(stem, ".png", ".pdf")
-
-
 def write_report(spec: ReportSpec) -> Report:
     path = Path(spec.study).expanduser()
     scores = load_scores(load_study(path), spec.split)
@@ -74,7 +49,7 @@ def write_report(spec: ReportSpec) -> Report:
     featured = _featured(scores, verdicts.baseline)
 
     folder = Path(spec.output).expanduser() if spec.output else path / "report"
-    page = _ReportPage(scores.study.name, folder)
+    page = SavingPage(scores.study.name, "Study report", folder)
     if scores.study.record and scores.study.record.question:
         page.paragraph(scores.study.record.question)
     page.lead(*answer)
@@ -132,7 +107,7 @@ def _selection(scores: Scores, featured: list[str]) -> str:
     return f" Named are the baseline, the best and the worst of {len(scores.variants)} variants."
 
 
-def _add_scores(page: _ReportPage, scores: Scores, featured: list[str]) -> None:
+def _add_scores(page: SavingPage, scores: Scores, featured: list[str]) -> None:
     spread = "Mean ± standard deviation over seeds."
     page.section("Scores")
     page.saved_table("hidy", tables.hidy_table(scores))
@@ -156,7 +131,7 @@ def _add_scores(page: _ReportPage, scores: Scores, featured: list[str]) -> None:
         page.saved_table(f"protocol_{protocol}", table)
 
 
-def _add_training(page: _ReportPage, scores: Scores, featured: list[str]) -> None:
+def _add_training(page: SavingPage, scores: Scores, featured: list[str]) -> None:
     page.section("Training and cost")
     page.saved_figure(
         "learning_curves",
@@ -172,7 +147,7 @@ def _add_training(page: _ReportPage, scores: Scores, featured: list[str]) -> Non
     )
 
 
-def _add_cardiac(page: _ReportPage, scores: Scores, variant: str) -> None:
+def _add_cardiac(page: SavingPage, scores: Scores, variant: str) -> None:
     page.section("Cardiac agreement")
     cardiac = scores.read_all(lambda run: run.folder.cardiac)
     cardiac = cardiac.reindex(columns=[*cardiac.columns.union(["split", "patient", "measure"])])
@@ -187,7 +162,7 @@ def _add_cardiac(page: _ReportPage, scores: Scores, variant: str) -> None:
     )
 
 
-def _add_cases(page: _ReportPage, scores: Scores, featured: list[str], *, anonymous: bool) -> None:
+def _add_cases(page: SavingPage, scores: Scores, featured: list[str], *, anonymous: bool) -> None:
     page.section("Worst cases")
     hardest = None if anonymous else tables.hardest_cases_table(scores)
     page.saved_table("hardest_cases", hardest)
@@ -206,13 +181,13 @@ def _median_run(scores: Scores, variant: str) -> Run | None:
     return ranked[len(ranked) // 2][0] if ranked else None
 
 
-def _add_runs(page: _ReportPage, scores: Scores) -> None:
+def _add_runs(page: SavingPage, scores: Scores) -> None:
     page.section("Runs")
     page.saved_table("outcomes", tables.outcome_table(scores))
     page.saved_table("left_out", tables.absent_table(scores))
 
 
-def _add_method(page: _ReportPage, scores: Scores, spec: ReportSpec) -> None:
+def _add_method(page: SavingPage, scores: Scores, spec: ReportSpec) -> None:
     page.section("Method")
     page.paragraph(_METHOD)
     for run, _ in scores.scored()[:1]:
@@ -230,8 +205,3 @@ def _add_method(page: _ReportPage, scores: Scores, spec: ReportSpec) -> None:
     options = spec.model_dump(exclude_defaults=True, exclude={"output"})
     arguments = (f"{k}={str(v).lower() if v is True else v}" for k, v in options.items())
     page.code([*(record.commands if record else []), shlex.join(["segexp", "report", *arguments])])
-
-
-def _remove(stem: Path, *suffixes: str) -> None:
-    for suffix in suffixes:
-        stem.with_suffix(suffix).unlink(missing_ok=True)
