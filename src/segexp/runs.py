@@ -152,6 +152,10 @@ class RunFolder:
         return self.path / "history.csv"
 
     @property
+    def gradients(self) -> Path:
+        return self.path / "gradients.csv"
+
+    @property
     def checkpoint(self) -> Path:
         return self.path / "checkpoints" / "last.ckpt"
 

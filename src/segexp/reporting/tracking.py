@@ -70,8 +70,14 @@ class Tracker:
         self._later(lambda run: run.finish(exit_code=int(failure is not None)))
         self._worker.shutdown()
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        self._later(lambda run: run.log(dict(values)))
+    def log(self, values: Mapping[str, Any], histograms: Mapping[str, Any] | None = None) -> None:
+        """Each histogram is its counts and its bins' edges."""
+
+        def send(run: Any) -> None:
+            pairs = (histograms or {}).items()
+            run.log({**values, **{k: self._wandb.Histogram(np_histogram=v) for k, v in pairs}})
+
+        self._later(send)
 
     def summarise(self, values: Mapping[str, Any]) -> None:
         self._later(lambda run: run.summary.update(dict(values)))

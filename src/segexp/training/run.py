@@ -12,6 +12,7 @@ from segexp.models.hardware import Hardware
 from segexp.reporting.tracking import Tracker
 from segexp.runs import Summary
 from segexp.training.fitting import claiming, fit
+from segexp.training.gradients import GradientRecorder
 from segexp.training.job import Job
 from segexp.training.monitor import Monitor, OnProgress
 from segexp.training.results import scoring_record, write_results
@@ -25,6 +26,8 @@ def run(job: Job, on_progress: OnProgress = lambda *_: None) -> Summary:
     """Do whatever the run's folder still lacks."""
     if is_done(job):
         log.info("This run is already done.")
+        if job.spec.trainer.record_gradients and not job.folder.gradients.exists():
+            log.warning("It recorded no gradients. To train it again, give another output_dir.")
         return job.folder.read_summary()
     hardware = Hardware.choose(job.spec.trainer.accelerator, job.spec.trainer.precision)
     with claiming(job.folder, job.spec):
@@ -55,7 +58,10 @@ def train(job: Job, hardware: Hardware, tracker: Tracker, on_progress: OnProgres
     count = job.spec.trainer.validations
     steps = [round(job.steps * (point + 1) / count) for point in range(count)]
     monitor = Monitor(job.folder, tracker, lambda: _validate(job, segmenter), steps, on_progress)
-    fit(module, data, job.folder, [monitor])
+    shape = (member.plan.in_channels, *member.plan.patch_size)
+    recorder = GradientRecorder(job.folder.gradients, tracker, shape)
+    callbacks = [monitor, recorder] if job.spec.trainer.record_gradients else [monitor]
+    fit(module, data, job.folder, callbacks)
 
 
 def _validate(job: Job, segmenter: Segmenter) -> dict[str, Any]:
