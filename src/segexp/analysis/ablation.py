@@ -1,0 +1,153 @@
+"""The Dice that a trained network loses when a part of it is taken away, with no retraining."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from segexp.analysis.filters import EACH_KERNEL, WHOLE_LAYER, made_uniform
+from segexp.analysis.overlap import dice, shared_pixels
+from segexp.analysis.subject import Subject
+from segexp.data.grid import Grid
+from segexp.inference.scoring import LabelledScan
+from segexp.models.anatomy import Layer
+from segexp.models.laterals import NoLateral
+from segexp.models.layers import UniformConv2d, fixable_layers
+from segexp.models.unet import UNet
+
+_BUDGET_FLOPS, _FEWEST_CASES = 4e12, 2
+_THESIS_LAYERS = 4  # so many are always tried as fixed layers; more only while they cost nothing
+_BELOW, _LATERAL = 0, 1  # a decoder level's arguments
+
+Inlet = tuple[nn.Module, int]
+
+
+@dataclass(frozen=True)
+class Loss:
+    dice: float
+    standard_error: float  # over the cases
+
+
+@dataclass(frozen=True)
+class Ablation:
+    cases: list[str]
+    dice: float  # of the untouched network on them
+    levels: dict[int, Loss] = field(default_factory=dict)  # a level and all below it, cut off
+    laterals: dict[int, Loss] = field(default_factory=dict)
+    layers: dict[Layer, Loss] = field(default_factory=dict)  # each kernel made uniform
+    fixed: dict[int, Loss] = field(default_factory=dict)  # the first so many, one filter each
+
+
+def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ablation:
+    below, lateral = _inlets(subject.segmenter.network)
+    layers = [layer for layer in subject.layers if layer.is_spatial]
+    layers = [layer for layer in layers if not isinstance(layer.module, UniformConv2d)]
+    passes = 1 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
+    cases = subject.cases[: case_count or _affordable_cases(subject, passes)]
+    scans = [subject.read(case) for case in cases]
+    with _averaging([*below.values(), *lateral.values()]) as means:
+        untouched = _scores(subject, scans)
+
+    def loss_with(change: AbstractContextManager) -> Loss:
+        with change:
+            lost = untouched - _scores(subject, scans)
+        return Loss(lost.mean().mean(), lost.mean(axis=1).sem())
+
+    return Ablation(
+        [case.name for case in cases],
+        untouched.mean().mean(),
+        {level: loss_with(_constant(inlet, means)) for level, inlet in below.items()},
+        {level: loss_with(_constant(inlet, means)) for level, inlet in lateral.items()},
+        {layer: loss_with(_uniform([layer.module], EACH_KERNEL)) for layer in layers},
+        dict(_fixed_losses(subject, loss_with, margin)),
+    )
+
+
+def _fixed_losses(
+    subject: Subject, loss_with: Callable[[AbstractContextManager], Loss], margin: float
+) -> Iterator[tuple[int, Loss]]:
+    network, model = subject.segmenter.network, subject.segmenter.spec.model
+    if not isinstance(network, UNet) or model.encoder:
+        return
+    convs = list(fixable_layers(network.encoder).values())
+    for count in range(model.uniform_layers + 1, len(convs) + 1):
+        loss = loss_with(_uniform(convs[:count], WHOLE_LAYER))
+        yield count, loss
+        if count >= _THESIS_LAYERS and not loss.dice <= margin:
+            return
+
+
+def _affordable_cases(subject: Subject, passes: int) -> int:
+    plan, image = subject.segmenter.plan, subject.read(subject.cases[0]).image
+    patches = image.shape[0] * math.prod(Grid.of(image, plan).final) / math.prod(plan.patch_size)
+    flops = passes * patches * subject.flops_per_patch / 3  # a forward pass is a third
+    return subject.affordable(_BUDGET_FLOPS, flops, _FEWEST_CASES, len(subject.cases))
+
+
+def _scores(subject: Subject, scans: Sequence[LabelledScan]) -> pd.DataFrame:
+    """3D Dice by case and class; NaN for a class that the reference lacks."""
+    classes = range(1, len(subject.segmenter.plan.classes) + 1)
+    rows = []
+    for scan in scans:
+        pred, truth = subject.segmenter.predict_volume(scan.image), scan.truth
+        pairs = (pred, truth), (pred, pred), (truth, truth)
+        both, predicted, true = (shared_pixels(*pair, classes).sum(0) for pair in pairs)
+        rows.append(np.where(true > 0, dice(both, predicted, true), np.nan))
+    return pd.DataFrame(rows)
+
+
+def _inlets(network: nn.Module) -> tuple[dict[int, Inlet], dict[int, Inlet]]:
+    """By level: where its output enters the decoder above, and where its lateral map does."""
+    below, lateral = {}, {}
+    if isinstance(network, UNet):
+        for level, stage in enumerate(reversed(network.decoder), start=1):
+            below[level + 1] = (stage, _BELOW)
+            if not isinstance(stage.lateral, NoLateral):
+                lateral[level] = (stage, _LATERAL)
+    return below, lateral
+
+
+@contextmanager
+def _averaging(inlets: Iterable[Inlet]) -> Iterator[dict[Inlet, list[Tensor]]]:
+    """Gathers each slice's channel means."""
+    means: dict[Inlet, list[Tensor]] = defaultdict(list)
+
+    def watch(inlet: Inlet) -> Any:
+        stage, place = inlet
+        return stage.register_forward_pre_hook(
+            lambda _, inputs: means[inlet].append(inputs[place].float().mean((2, 3), keepdim=True))
+        )
+
+    with ExitStack() as hooks:
+        for inlet in inlets:
+            hooks.enter_context(watch(inlet))
+        yield means
+
+
+def _constant(inlet: Inlet, means: dict[Inlet, list[Tensor]]) -> AbstractContextManager:
+    """Zeros would also shift all that follows, so each channel keeps its usual value."""
+    stage, place = inlet
+    mean = torch.cat(means[inlet]).mean(0)
+
+    def replace(_: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        constant = torch.empty_like(inputs[place]).copy_(mean)
+        return (*inputs[:place], constant, *inputs[place + 1 :])
+
+    return stage.register_forward_pre_hook(replace)
+
+
+@contextmanager
+def _uniform(convs: Sequence[Any], axes: tuple[int, ...]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for conv in convs:
+            weight = conv.weight.data
+            undo.callback(weight.copy_, weight.clone())
+            weight.copy_(made_uniform(weight, axes))
+        yield

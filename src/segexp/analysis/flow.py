@@ -1,0 +1,54 @@
+"""The gradients that a run's final weights get from its own loss and training batches."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from segexp.analysis.subject import Subject
+from segexp.models.anatomy import Layer
+from segexp.models.init import seeded
+from segexp.training.gradients import Flow
+from segexp.training.job import Job
+from segexp.training.losses import build_loss, supervise
+from segexp.training.segmentation import SliceDataModule
+
+_BUDGET_FLOPS, _MOST_BATCHES = 2e11, 8
+_SAMPLE_SIZE = 20_000
+
+
+@dataclass(frozen=True)
+class Gradients:
+    batches: int
+    flows: dict[Layer, Flow]  # of the layers that learn, pooled over the batches
+    samples: dict[Layer, np.ndarray]  # some of each one's signed gradients, to draw
+
+
+def measure_gradients(subject: Subject, batches: int | None = None) -> Gradients:
+    segmenter, hardware = subject.segmenter, subject.segmenter.hardware
+    flops_per_batch = subject.flops_per_patch * subject.dataset.batch_size
+    batches = batches or subject.affordable(_BUDGET_FLOPS, flops_per_batch, 1, _MOST_BATCHES)
+    data = SliceDataModule(Job(segmenter.spec, subject.dataset))
+    data.place_on(hardware.device)
+    # A copy, because a training pass moves the statistics of batch norms.
+    network, loss = copy.deepcopy(segmenter.network).train(), build_loss(segmenter.spec.loss)
+    weights = {layer: network.get_parameter(f"{layer.name}.weight") for layer in subject.layers}
+    weights = {layer: weight for layer, weight in weights.items() if weight.requires_grad}
+
+    flows: dict[Layer, Flow] = {}
+    samples: dict[Layer, list[np.ndarray]] = {layer: [] for layer in weights}
+    for step in range(batches):
+        images, targets = data.materialise(*(part.to(hardware.device) for part in data.batch(step)))
+        with seeded(step, "dropout"), hardware.autocast():
+            outputs = network.outputs(images)
+        gradients = torch.autograd.grad(
+            supervise(loss, outputs, targets), list(weights.values()), materialize_grads=True
+        )
+        for (layer, weight), gradient in zip(weights.items(), gradients, strict=True):
+            flow = Flow.of(weight, gradient)
+            flows[layer] = flows[layer] + flow if step else flow
+            size = min(_SAMPLE_SIZE // batches, flow.count)
+            chosen = np.random.default_rng(step).choice(flow.count, size, replace=False)
+            samples[layer].append(gradient.flatten().cpu().numpy()[chosen])
+    return Gradients(batches, flows, {k: np.concatenate(v) for k, v in samples.items()})

@@ -1,0 +1,180 @@
+"""Write an analysis: one page, with its tables and figures as files."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from segexp.analysis import figures, mosaics, tables, wording
+from segexp.analysis.disagreement import Disagreement, compare_runs
+from segexp.analysis.findings import Findings, View, choose_view, examine, same_view
+from segexp.analysis.subject import open_subject
+from segexp.analysis.suggestion import confirming_sweep
+from segexp.files import write_text
+from segexp.models.anatomy import Layer
+from segexp.reporting.overlays import overlay, save_image, sheet
+from segexp.reporting.page import SavingPage
+from segexp.reporting.style import PALETTE
+from segexp.runs import read_table, write_record, write_table
+from segexp.specs.analyze import AnalyzeSpec
+from segexp.specs.train import TrainSpec
+
+log = logging.getLogger(__name__)
+
+_CASES_SHOWN = 8
+
+# Gives the command-line overrides that repeat a run.
+OverridesFor = Callable[[TrainSpec], dict[str, Any]]
+
+
+def write_analysis(spec: AnalyzeSpec, overrides_for: OverridesFor) -> tuple[Path, list[str]]:
+    """Returns the page, and its main findings."""
+    first = open_subject(spec.run, spec.data_root, spec.accelerator)
+    view = choose_view(first, spec)
+    views, folder = [(first, view, "")], first.folder.path / "analysis"
+    if spec.other:
+        second = open_subject(spec.other, spec.data_root, spec.accelerator)
+        views = [(first, view, "A"), (second, same_view(view, first, second), "B")]
+        folder /= f"versus-{second.summary.key}"
+    folder = Path(spec.output).expanduser() if spec.output else folder
+    write_record(folder / "options.json", spec)  # a folder that cannot be written shows at once
+
+    runs = [examine(subject, seen, spec, letter) for subject, seen, letter in views]
+    page = SavingPage(" against ".join(run.subject.title for run in runs), "Analysis", folder)
+    page.warnings(wording.caveats(runs))
+    found = [line for run in runs for line in _add_suggestion(page, run, spec, overrides_for)]
+    if spec.other:
+        log.info("Comparing the predictions ...")
+        found.append(_add_disagreement(page, compare_runs(first, second)))
+    _add_levels(page, runs, spec)
+    _add_gradients(page, runs)
+    _add_filters(page, runs)
+    _add_features(page, runs, view)
+    page.write(folder / "analysis.html")
+    return folder / "analysis.html", found
+
+
+def _add_suggestion(
+    page: SavingPage, run: Findings, spec: AnalyzeSpec, overrides_for: OverridesFor
+) -> list[str]:
+    subject, advice = run.subject, run.heading(wording.advice(run))
+    page.lead(advice, wording.scope(run))
+    caption = run.heading(wording.CANDIDATES.format(margin=spec.margin))
+    page.saved_table(run.file_name("candidates"), tables.table(caption, tables.candidates(run)))
+    if not run.suggestion.to_try:
+        return [advice]
+    sweep = page.folder.absolute() / f"{run.file_name('confirm')}.yaml"
+    overrides = overrides_for(subject.segmenter.spec)
+    write_text(sweep, confirming_sweep(subject, run.suggestion, overrides, spec.margin))
+    command = shlex.join(["segexp", "train", "-m", f"sweeps={sweep}"])
+    page.paragraph(wording.confirmation(run))
+    page.code([command])
+    return [advice, f"To confirm: {command}"]
+
+
+def _add_disagreement(page: SavingPage, found: Disagreement | None) -> str:
+    page.section("Where the runs differ")
+    if found is None:
+        page.paragraph(wording.NOTHING_SHARED)
+        return wording.NOTHING_SHARED
+    page.lead(finding := wording.difference(found), wording.difference_scope(found))
+    page.saved_figure("disagreement", figures.disagreement(found), wording.DISAGREEMENT)
+    for name, caption in wording.GROUPS.items():
+        rows = found.by_case() if name == "case" else found.by(name)
+        table = tables.table(caption, rows.to_dict("records"), _CASES_SHOWN)
+        page.saved_table(f"disagreement_by_{name}", table)
+    write_table(page.folder / "tables" / "slices.csv", found.slices.to_dict("records"))
+    for name, exhibits in (("differences", found.differences), ("failures", found.failures)):
+        if exhibits:
+            title, caption = wording.GALLERIES[name]
+            page.image(_saved(page, name, mosaics.gallery(exhibits, title, found.classes)), caption)
+    return finding
+
+
+def _add_levels(page: SavingPage, runs: Sequence[Findings], spec: AnalyzeSpec) -> None:
+    page.section("Levels")
+    page.paragraph(wording.LEVELS.format(margin=spec.margin))
+    for run in runs:
+        caption = run.heading(wording.LEVEL_TABLE if run.ablation.levels else wording.UNCUT_LEVELS)
+        table = tables.table(caption, tables.levels(run))
+        page.saved_table(run.file_name("levels"), table)
+    page.saved_figure("levels", figures.levels(runs), "Gradient flow by level.")
+
+
+def _add_gradients(page: SavingPage, runs: Sequence[Findings]) -> None:
+    page.section("Gradient flow")
+    page.paragraph(wording.GRADIENTS)
+    page.saved_figure("first_and_bottom", figures.first_and_bottom(runs), wording.FIRST_AND_BOTTOM)
+    page.saved_figure("histograms", figures.histograms(runs), wording.HISTOGRAMS)
+    for run in runs:
+        if (recorded := run.subject.folder.gradients).exists():
+            figure = figures.recorded_levels(read_table(recorded))
+            page.saved_figure(run.file_name("recorded"), figure, run.heading(wording.RECORDED))
+        table = tables.table(run.heading("Gradients by layer."), tables.gradients(run))
+        page.saved_table(run.file_name("gradients"), table)
+        write_table(_csv(page, run, "histograms"), tables.histograms(run))
+
+
+def _add_filters(page: SavingPage, runs: Sequence[Findings]) -> None:
+    page.section("Filters")
+    page.paragraph(wording.FILTERS)
+    for run, colour in zip(runs, PALETTE, strict=False):
+        figure, layers = figures.uniformity(run, colour), list(run.features)
+        page.saved_figure(run.file_name("uniformity"), figure, run.heading(wording.UNIFORMITY))
+        table = tables.table(run.heading(wording.FILTER_TABLE), list(tables.filters(run)))
+        page.saved_table(run.file_name("filters"), table)
+        sheets = {
+            "first_layer": (mosaics.kernel_sheet(layers[0]), wording.FIRST_LAYER),
+            "responses": (mosaics.response_sheet(layers), wording.RESPONSES),
+        }
+        for name, (image, caption) in sheets.items():
+            page.image(_saved(page, run.file_name(name), image), run.heading(caption))
+        write_table(_csv(page, run, "responses"), tables.responses(run))
+
+
+def _add_features(page: SavingPage, runs: Sequence[Findings], view: View) -> None:
+    page.section("Feature maps and spectra")
+    page.paragraph(wording.FEATURES)
+    image, truth = view.scan.image.array[0, view.index], view.scan.truth[view.index]
+    segmenter = runs[0].subject.segmenter
+    pred = segmenter.predict_volume(view.scan.image)[view.index]
+    labels = {"image": 0 * truth, "reference": truth, runs[0].heading("prediction"): pred}
+    tiles = [(caption, overlay(image, one)) for caption, one in labels.items()]
+    picture = sheet([tiles], "", segmenter.plan.class_names)
+    page.image(_saved(page, "slice", picture), f"{view.case.name}, slice {view.index}.")
+
+    def panel(run: Findings, layer: Layer) -> tuple[str, Path]:
+        name = run.file_name(f"features/{layer.label}")
+        caption = run.heading(f"{layer.label}, {layer.side} level {layer.level}")
+        return caption, _saved(page, name, mosaics.feature_sheet(run.features[layer]))
+
+    placed = [_by_place(run) for run in runs]
+    shared = [place for place in placed[0] if all(place in own for own in placed)]
+    pairs = list(zip(runs, placed, strict=True))
+    page.gallery(dict(panel(run, own[place]) for place in shared for run, own in pairs))
+    for run, own in pairs:
+        if alone := [layer for place, layer in own.items() if place not in shared]:
+            page.paragraph(f"Layers that only run {run.letter} has:")
+            page.gallery(dict(panel(run, layer) for layer in alone))
+
+
+def _by_place(run: Findings) -> dict[tuple[str, int, int], Layer]:
+    """Labels cannot pair the decoders of networks that differ in depth."""
+    seen, placed = Counter[tuple[str, int]](), {}
+    for layer in run.features:
+        seen[layer.side, layer.level] += 1
+        placed[layer.side, layer.level, seen[layer.side, layer.level]] = layer
+    return placed
+
+
+def _saved(page: SavingPage, name: str, image: Image.Image) -> Path:
+    save_image(image, path := page.folder / "figures" / f"{name}.png")
+    return path
+
+
+def _csv(page: SavingPage, run: Findings, name: str) -> Path:
+    return page.folder / "tables" / f"{run.file_name(name)}.csv"

@@ -1,0 +1,82 @@
+"""A finished run, with the data that it was trained and validated on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from segexp.data.dataset import Dataset, open_dataset
+from segexp.data.readers.base import Case
+from segexp.errors import UserError
+from segexp.files import digest
+from segexp.inference.scoring import LabelledScan, read_scan
+from segexp.inference.segmenter import Segmenter, load_run
+from segexp.models.anatomy import Layer, trace_layers
+from segexp.models.build import training_flops_per_slice
+from segexp.runs import RunFolder, Summary
+
+_GPU_SPEEDUP = 100
+
+
+@dataclass(frozen=True)
+class Subject:
+    folder: RunFolder
+    summary: Summary
+    segmenter: Segmenter
+    dataset: Dataset
+
+    @property
+    def title(self) -> str:
+        return f"{self.summary.variant}, fold {self.summary.fold}, seed {self.summary.seed}"
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        plan, device = self.segmenter.plan, self.segmenter.hardware.device
+        images = torch.zeros(1, plan.in_channels, *plan.patch_size, device=device)
+        return trace_layers(self.segmenter.network, images)
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """Validation cases, or training ones if none is held out. Every prefix is a fair sample
+        that takes each patient once before any twice."""
+        cases = self.dataset.cases("val") or self.dataset.cases("train")
+        shuffled = sorted(cases, key=lambda case: digest(case.name))
+        patients = [case.patient for case in shuffled]
+        turns = {case: patients[:place].count(case.patient) for place, case in enumerate(shuffled)}
+        return sorted(shuffled, key=turns.__getitem__)
+
+    @cached_property
+    def flops_per_patch(self) -> float:
+        """Of training: forward and backward."""
+        return training_flops_per_slice(self.segmenter.network, self.segmenter.plan)
+
+    def read(self, case: Case) -> LabelledScan:
+        return read_scan(self.dataset, case, self.segmenter.plan)
+
+    def affordable(self, cpu_flops: float, flops_each: float, fewest: int, most: int) -> int:
+        """How many pieces of work fit a budget. It counts FLOPs, so that reruns agree."""
+        on_gpu = self.segmenter.hardware.device.type == "cuda"
+        return int(np.clip(cpu_flops * (_GPU_SPEEDUP if on_gpu else 1) // flops_each, fewest, most))
+
+
+def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
+    segmenter = load_run(run, flips=False, accelerator=accelerator)
+    folder, data = RunFolder(Path(run).expanduser()), segmenter.spec.data
+    summary = folder.read_summary()
+    if data_root:
+        data = data.model_copy(update={"root": str(Path(data_root).expanduser().absolute())})
+    elif data.root and not Path(data.root).is_dir():
+        raise UserError(f"The run's dataset is no longer in {data.root}. Give data_root=FOLDER.")
+    dataset = open_dataset(data)
+    found, recorded = dataset.record(), summary.data
+    if (
+        found.truth_digests["val"] != recorded.truth_digests["val"]
+        or found.patients["train"] != recorded.patients["train"]
+    ):
+        raise UserError(
+            f"{dataset.reader.root} does not hold the cases that {folder.path} was trained and "
+            "validated on. Give that dataset as data_root=FOLDER."
+        )
+    return Subject(folder, summary, segmenter, dataset)
