@@ -33,11 +33,11 @@ def conform(image: Volume, plan: Plan) -> Volume:
     return image.sliced(plan.slice_axis)
 
 
-def frames_of(image: Volume, plan: Plan) -> list[Volume]:
+def conformed_frames(image: Volume, plan: Plan) -> list[Volume]:
     """A fourth axis is time where the run takes one channel, and channels otherwise."""
     if len(plan.intensity) > 1:
-        return [image]
-    return [replace(image, array=frame[None]) for frame in image.array]
+        return [conform(image, plan)]
+    return [conform(replace(image, array=frame[None]), plan) for frame in image.array]
 
 
 def _check_headerless(image: Volume, plan: Plan) -> None:

@@ -11,12 +11,20 @@ import numpy as np
 
 from segexp.data.readers.base import Case
 from segexp.metrics.cardiac import agreement, measure_frame, patient_rows
-from segexp.metrics.cases import CASE_COLUMNS, score_classes
+from segexp.metrics.cases import CASE_COLUMNS, PROTOCOLS, score_classes
 from segexp.metrics.summary import protocol_means, summarize
 from segexp.runs import PixelScores, SplitScores, write_table
 from segexp.specs.train import ScoringProtocol
 
 Row = dict[str, Any]
+
+_LARGEST = "On the largest 3D foreground component alone."
+PROTOCOL_WORDS = PROTOCOLS | {
+    "grid": "The default rules on the network's own grid, with the reference resampled to it.",
+    "unfiltered": "The default rules, with all components of the prediction kept.",
+    "largest": f"{_LARGEST} Otherwise the default rules.",
+    "largest_slicewise": f"{_LARGEST} {PROTOCOLS['slicewise']}",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Example:
 class Scorecard:
     split: str
     classes: Mapping[int, str]  # by the values in the arrays that are scored
+    synthetic: bool = False  # the data, or the run's training data
     rows: list[Row] = field(default_factory=list)
     protocol_rows: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
     frames: list[Row] = field(default_factory=list)
@@ -83,6 +92,10 @@ class Scorecard:
         }
         return summarize(self.rows).model_copy(update=extras)
 
+    def marked(self, rows: list[Row]) -> list[Row]:
+        """Rows for a file, which says so if they are synthetic."""
+        return [row | {"synthetic": True} for row in rows] if self.synthetic else rows
+
     def _labelled(self, case: Case, rows: list[Row]) -> list[Row]:
         names = {"case": case.name, "patient": case.patient, "split": self.split}
         return [names | row | {"phase": case.phase, "group": case.group} for row in rows]
@@ -90,13 +103,13 @@ class Scorecard:
 
 def write_scorecards(folder: Path, cards: Sequence[Scorecard]) -> None:
     """`cases.csv`, `cardiac.csv` where it applies, and `cases-PROTOCOL.csv` for each other one."""
-    rows = [row for card in cards for row in card.rows]
-    known = [column for column in ("phase", "group") if any(row[column] for row in rows)]
+    rows = [row for card in cards for row in card.marked(card.rows)]
+    known = [name for name in ("phase", "group", "synthetic") if any(r.get(name) for r in rows)]
     write_table(folder / "cases.csv", rows, [*CASE_COLUMNS, *known])
-    tables = {"cardiac.csv": [row for card in cards for row in card.cardiac_rows()]}
+    tables = {"cardiac.csv": [row for card in cards for row in card.marked(card.cardiac_rows())]}
     for name in get_args(ScoringProtocol):
         tables[f"cases-{name}.csv"] = [
-            r for card in cards for r in card.protocol_rows.get(name, [])
+            r for card in cards for r in card.marked(card.protocol_rows.get(name, []))
         ]
     for name, table in tables.items():
         if table:

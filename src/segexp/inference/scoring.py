@@ -11,7 +11,7 @@ from torch import Tensor
 from segexp.data.dataset import Dataset
 from segexp.data.grid import Grid
 from segexp.data.readers.base import Case
-from segexp.data.scans import class_indices
+from segexp.data.scans import class_indices, one_ahead
 from segexp.errors import UserError
 from segexp.inference.domain import conform
 from segexp.inference.scorecard import Example, Scorecard
@@ -31,25 +31,32 @@ class LabelledScan:
 
 def read_scan(dataset: Dataset, case: Case, plan: Plan) -> LabelledScan:
     """A case as a run needs it. Another dataset's classes are matched to the run's by name."""
-    ids = {name: label for label, name in dataset.plan.classes.items()}
-    if missing := [name for name in plan.class_names if name not in ids]:
-        raise UserError(f"The run segments {missing[0]}; this dataset has {', '.join(ids)}.")
+    ids = {name.lower(): label for label, name in dataset.plan.classes.items()}
+    if missing := [name for name in plan.class_names if name.lower() not in ids]:
+        raise UserError(
+            f"The run segments {missing[0]}; this dataset has {', '.join(ids)}. If it is among "
+            f"them, name the dataset's ids: classes=[1:{missing[0]},...]."
+        )
     image, labels = dataset.reader.read(case)
     # The run's own dataset has been checked as a whole, which single scans need not survive.
     image = image.sliced(plan.slice_axis) if dataset.plan == plan else conform(image, plan)
     labels = labels.reoriented(image.axes)
-    return LabelledScan(image, class_indices(labels.array[0], [ids[n] for n in plan.class_names]))
+    wanted = [ids[name.lower()] for name in plan.class_names]
+    return LabelledScan(image, class_indices(labels.array[0], wanted))
 
 
 def score_split(
     segmenter: Segmenter, dataset: Dataset, split: str, protocols: Sequence[str] = ()
 ) -> Scorecard:
     plan = segmenter.plan
-    card = Scorecard(split, dict(enumerate(plan.class_names, start=1)))
+    synthetic = plan.synthetic or dataset.plan.synthetic
+    card = Scorecard(split, dict(enumerate(plan.class_names, start=1)), synthetic)
     pixels = PixelMetrics(len(plan.classes) + 1)
     seconds = slices = 0.0
-    for case in dataset.cases(split):
-        scan = read_scan(dataset, case, plan)
+    cases = dataset.cases(split)
+    readings = one_ahead(lambda case: read_scan(dataset, case, plan), cases)
+    for case, reading in zip(cases, readings, strict=True):
+        scan = reading.result()
         seconds += _score_case(segmenter, case, scan, card, pixels, protocols)
         slices += len(scan.truth)
     card.pixel, card.predict_ms_per_slice = pixels.compute(), 1000 * seconds / slices

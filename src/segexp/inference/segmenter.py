@@ -1,10 +1,13 @@
 """Volume in, label map out: the one path behind validation, test and `predict`."""
 
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from pathlib import Path
+from typing import Self
 
 import cc3d
 import numpy as np
@@ -15,7 +18,10 @@ from segexp.data.grid import Grid, as_input, neighbours
 from segexp.data.scans import read_image
 from segexp.errors import UserError
 from segexp.inference.checkpoint import network_weights, read_checkpoint
-from segexp.inference.domain import conform, frames_of
+from segexp.inference.domain import conformed_frames
+from segexp.inference.ensemble import find_runs
+from segexp.inference.folding import folded
+from segexp.inference.records import SegmenterRecord
 from segexp.models.build import build_network
 from segexp.models.hardware import Hardware
 from segexp.models.network import Network
@@ -23,6 +29,8 @@ from segexp.runs import RunFolder
 from segexp.specs.data import Plan
 from segexp.specs.train import ScoringSpec, TrainSpec
 from segexp.volume import Volume, as_stored
+
+log = logging.getLogger(__name__)
 
 _PIXELS_PER_PASS = {"cpu": 2**18, "cuda": 2**22}
 
@@ -37,14 +45,17 @@ class Member:
     network: Network
     plan: Plan
     spec: TrainSpec
+    folder: Path = Path()
+    train_scans: Sequence[str] = ()  # hashes of the images that it trained on
 
 
 class Segmenter:
     def __init__(self, members: Sequence[Member], hardware: Hardware, scoring: ScoringSpec) -> None:
-        self.members, self.hardware = members, hardware
+        self.members, self.hardware, self.scoring = members, hardware, scoring
         self.plan, self.spec, self.network = members[0].plan, members[0].spec, members[0].network
-        chosen = scoring.largest_component
-        self.largest_component = self.plan.cardiac if chosen is None else chosen
+        self._networks = [member.network for member in members]
+        self._tiles = [network.normalises_per_image for network in self._networks]
+        self.largest_component = scoring.keeps_largest_component(self.plan)
         if scoring.flips and not all(m.spec.augment.mirrors(m.plan) for m in members):
             raise UserError(
                 "Test-time flips need a run that trained with flips; without them it would mistake "
@@ -52,10 +63,29 @@ class Segmenter:
             )
         self.flips: list[list[int]] = [[], [2], [3], [2, 3]] if scoring.flips else [[]]
 
+    def freeze(self) -> Self:
+        """From now on use faster copies of the networks, which further training leaves alone."""
+        place = {"device": self.hardware.device, "memory_format": torch.channels_last}
+        self._networks = [folded(member.network).to(**place) for member in self.members]  # type: ignore[call-overload]
+        return self
+
+    def record(self) -> SegmenterRecord:
+        return SegmenterRecord(
+            runs=["/".join(member.folder.resolve().parts[-3:]) for member in self.members],
+            dataset=self.plan.dataset,
+            synthetic=self.plan.synthetic,
+            classes=self.plan.classes,
+            flips=self.scoring.flips,
+            largest_component=self.largest_component,
+        )
+
+    def read(self, paths: Sequence[Path]) -> list[Volume]:
+        """A scan's frames, each sliced as in training. `paths` are one file, or one per channel."""
+        return conformed_frames(read_image(paths, self.plan.headerless_axes), self.plan)
+
     def predict(self, path: str | Path, *other_channels: str | Path) -> np.ndarray:
         """A scan's label map, under the dataset's ids and with the axes of its file."""
-        image = read_image([Path(p) for p in (path, *other_channels)], self.plan.headerless_axes)
-        frames = [conform(frame, self.plan) for frame in frames_of(image, self.plan)]
+        frames = self.read([Path(file).expanduser() for file in (path, *other_channels)])
         labels = np.stack([self.predict_volume(frame) for frame in frames])
         return as_stored(self.label_ids(labels), frames[0])
 
@@ -69,7 +99,8 @@ class Segmenter:
         slices = grid.images(image, self.plan).to(device)
         labels = np.empty(image.shape, np.uint8)
         # A few slices at a time, so that a whole volume of probabilities is never held.
-        chunk = max(_PIXELS_PER_PASS[device.type] // math.prod(grid.final), 1)
+        pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
+        chunk = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
         for start in range(0, len(slices), chunk):
             part = slice(start, min(start + chunk, len(slices)))
             probabilities = self._probabilities(slices, np.arange(part.start, part.stop))
@@ -83,26 +114,30 @@ class Segmenter:
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
         ids = [0, *self.plan.classes]
+        if ids == list(range(len(ids))):
+            return indices
         return np.array(ids, np.min_scalar_type(max(ids)))[indices]
 
     def _probabilities(self, slices: Tensor, wanted: np.ndarray) -> Tensor:
-        votes = []
-        for member in self.members:
-            stacks = slices[neighbours(wanted, len(slices), member.plan.context)].flatten(1, 2)
-            votes.append(self._vote(member, stacks))
-            for axes in self.flips[1:]:
-                votes.append(self._vote(member, stacks.flip(axes)).flip(axes))
-        return votes[0] if len(votes) == 1 else torch.stack(votes).mean(0)
+        def votes() -> Iterator[Tensor]:
+            for index, member in enumerate(self.members):
+                stacks = slices[neighbours(wanted, len(slices), member.plan.context)].flatten(1, 2)
+                yield self._vote(index, stacks)
+                for axes in self.flips[1:]:
+                    yield self._vote(index, stacks.flip(axes)).flip(axes)
 
-    def _vote(self, member: Member, stacks: Tensor) -> Tensor:
+        total, count = reduce(Tensor.add_, votes()), len(self.members) * len(self.flips)
+        return total.div_(count) if count > 1 else total
+
+    def _vote(self, member_index: int, stacks: Tensor) -> Tensor:
+        network, plan = self._networks[member_index], self.members[member_index].plan
+
         def softmax(images: Tensor) -> Tensor:
             with self.hardware.autocast():
-                logits = member.network(as_input(images, member.plan))
+                logits = network(as_input(images, plan))
             return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
 
-        if member.network.normalises_per_image:
-            return _tiled(softmax, stacks, member.plan)
-        return softmax(stacks)
+        return _tiled(softmax, stacks, plan) if self._tiles[member_index] else softmax(stacks)
 
 
 def keep_largest_component(labels: np.ndarray) -> np.ndarray:
@@ -143,7 +178,9 @@ def load_member(folder: str | Path) -> Member:
     spec, plan = TrainSpec.parse(record["config"]), Plan.parse(record["plan"])
     network = build_network(spec, plan, spec.seed)
     network.load_state_dict(network_weights(checkpoint))
-    return Member(network.eval(), plan, spec)
+    if record["outcome"] == "collapsed":
+        log.warning("The run %s collapsed: its output is constant.", run.path)
+    return Member(network.eval(), plan, spec, run.path, record["train_scans"])
 
 
 def load_run(
@@ -152,21 +189,24 @@ def load_run(
     flips: bool | None = None,
     accelerator: str = "auto",
 ) -> Segmenter:
-    """Load a run, or several as an ensemble. Options left out are as the run was last scored."""
-    members = [load_member(folder) for folder in folders]
+    """Load a run, or an ensemble: several runs, or the variant's folder that holds its folds.
+
+    Options left out are as the first run was last scored.
+    """
+    members = [load_member(folder) for folder in find_runs(folders)]
     own = {"patch_size", "whole_slices", "context", "repeat_channels"}
-    first = members[0].plan
-    for folder, member in zip(folders, members, strict=True):
-        differing = [
-            k for k, v in member.plan if k not in own and repr(v) != repr(getattr(first, k))
-        ]
-        if differing:
-            raise UserError(f"{folders[0]} and {folder} differ in {differing[0]}: no ensemble.")
-    spec, run = members[0].spec, RunFolder(Path(folders[0]).expanduser())
+    first = members[0]
+    for member in members[1:]:
+        for key, value in member.plan:
+            # As text, because the order of the classes matters.
+            if key not in own and repr(value) != repr(getattr(first.plan, key)):
+                raise UserError(
+                    f"{first.folder} and {member.folder} cannot form an ensemble: they differ in "
+                    f"{key}."
+                )
+    spec, run = first.spec, RunFolder(first.folder)
     scored = run.read_summary().scoring["options"] if run.summary.exists() else dict(spec.scoring)
     chosen = {"largest_component": largest_component, "flips": flips}
     scoring = ScoringSpec.parse(scored | {k: v for k, v in chosen.items() if v is not None})
     hardware = Hardware.choose(accelerator, spec.trainer.precision)
-    for member in members:
-        member.network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Segmenter(members, hardware, scoring)
+    return Segmenter(members, hardware, scoring).freeze()

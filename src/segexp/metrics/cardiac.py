@@ -27,7 +27,7 @@ def measure_frame(
     voxel_ml = float(spacing.prod()) / 1000 if labels.ndim == 3 else math.nan
     stack = labels.reshape(-1, *labels.shape[-2:])
     heart = stack[foreground_box(stack)]
-    masks = {name: heart == label for label, name in classes.items()}
+    masks = {name.lower(): heart == label for label, name in classes.items()}
     measures = {
         f"{name}_ml": int(np.count_nonzero(masks[name])) * voxel_ml
         for name in (*VENTRICLES, "myo")
@@ -114,16 +114,20 @@ def _wall_thickness_mm(cavity: np.ndarray, wall: np.ndarray, pixel_mm: np.ndarra
     if np.isnan(pixel_mm).any():
         return np.array([np.nan])
     cavity, wall = (np.pad(mask, [(0, 0), (1, 1), (1, 1)]) for mask in (cavity, wall))
-    thickness = []
-    for inside, muscle in zip(cavity, wall, strict=True):
-        endocardium, epicardium = _border(muscle, inside), _border(muscle, ~(muscle | inside))
-        if len(endocardium) and len(epicardium):
-            thickness.append(KDTree(epicardium * pixel_mm).query(endocardium * pixel_mm)[0])
-    return np.concatenate(thickness) if thickness else np.zeros(1)
+    endocardium, epicardium = _border(wall, cavity), _border(wall, ~(wall | cavity))
+    endocardium = endocardium[np.isin(endocardium[:, 0], epicardium[:, 0])]
+    if not len(endocardium):
+        return np.zeros(1)
+    # One search for all slices, set so far apart that each point finds its own.
+    scale = np.array([math.hypot(*pixel_mm * wall.shape[1:]), *pixel_mm])
+    return KDTree(epicardium * scale).query(endocardium * scale)[0]
 
 
 def _border(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """The midpoints of the pixel edges between two 2D masks."""
-    between_rows = np.argwhere(a[:-1] & b[1:] | b[:-1] & a[1:])
-    between_columns = np.argwhere(a[:, :-1] & b[:, 1:] | b[:, :-1] & a[:, 1:])
-    return np.concatenate([np.add(between_rows, (0.5, 0)), np.add(between_columns, (0, 0.5))])
+    """The (slice, row, column) midpoints of the in-plane pixel edges between two padded masks."""
+    shape, a, b = a.shape, a.ravel(), b.ravel()
+    midpoints = []
+    for step, half in ((shape[2], (0, 0.5, 0)), (1, (0, 0, 0.5))):
+        edges = np.flatnonzero(a[:-step] & b[step:] | b[:-step] & a[step:])
+        midpoints.append(np.column_stack(np.unravel_index(edges, shape)) + half)
+    return np.concatenate(midpoints)

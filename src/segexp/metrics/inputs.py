@@ -56,7 +56,7 @@ def checked_classes(
 ) -> Mapping[int, str]:
     if classes is None:
         # Two empty masks still get their row, which says so.
-        labels = sorted((_label_ids(pred) | _label_ids(truth)) - {0}) or [1]
+        labels = sorted((label_ids(pred) | label_ids(truth)) - {0}) or [1]
         return {label: str(label) for label in labels}
     if not (
         isinstance(classes, Mapping)
@@ -70,7 +70,7 @@ def checked_classes(
     return {int(label): name for label, name in classes.items()}
 
 
-def _label_ids(labels: np.ndarray) -> set[int]:
+def label_ids(labels: np.ndarray) -> set[int]:
     flat = labels.ravel(order="K")
     run_starts = flat[1:][flat[1:] != flat[:-1]]  # far fewer values to sort than voxels
     return {int(flat[0]), *np.unique(run_starts).tolist()}

@@ -35,7 +35,7 @@ _TITLES = {
 _PANELS_PER_ROW = 4
 
 
-def bland_altman(rows: Iterable[Mapping[str, Any]]) -> Figure:
+def bland_altman(rows: Iterable[Mapping[str, Any]], note: str = "") -> Figure:
     """A panel for each measure in the rows of `cardiac.csv`, and a point for each row."""
     rows = list(rows)
     agreements = agreement(rows)
@@ -51,7 +51,7 @@ def bland_altman(rows: Iterable[Mapping[str, Any]]) -> Figure:
         axes = figure.add_subplot(n_rows, n_columns, position)
         _draw_agreement(axes, [row for row in rows if row["measure"] == measure], measure)
     figure.supxlabel(
-        "Mean of prediction and reference\nSolid: bias. Dashed: 95% limits of agreement.",
+        f"Mean of prediction and reference\n{note}Solid: bias. Dashed: 95% limits of agreement.",
         fontsize=10,
     )
     figure.supylabel("Prediction - reference", fontsize=10, x=0.1 / width)
@@ -79,7 +79,7 @@ def _draw_agreement(axes: Axes, rows: list[Mapping[str, Any]], measure: str) -> 
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def volume_curve(frames: Sequence[Measures]) -> Figure:
+def volume_curve(frames: Sequence[Measures], note: str = "") -> Figure:
     """Volumes over a cine's frames, which count from 1 as in ACDC, with ED and ES marked."""
     ed, es = cine_phases(frames)
     function = ventricular_function(frames[ed], frames[es])
@@ -105,5 +105,6 @@ def volume_curve(frames: Sequence[Measures]) -> Figure:
     axes.set(xlabel="Frame", ylabel="Volume (mL)", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
+    figure.text(0.97, 0.1, note, ha="right", color=_GREY)
     figure.legend(loc="lower center", ncols=len(_CURVES), frameon=False)
     return figure

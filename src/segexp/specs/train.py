@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from segexp.specs.base import AxisValue, Share, Spec, Text
-from segexp.specs.data import AugmentSpec, DataSpec
+from segexp.specs.data import AugmentSpec, DataSpec, Plan
 from segexp.specs.network import NetworkSpec
 
 ScoringProtocol = Literal[
@@ -85,6 +85,9 @@ class ScoringSpec(Spec):
     """Average the predictions for mirrored inputs."""
     protocols: tuple[ScoringProtocol, ...] = ()
     """Also score as slicewise, transunet, grid, unfiltered, largest or largest_slicewise."""
+
+    def keeps_largest_component(self, plan: Plan) -> bool:
+        return plan.cardiac if self.largest_component is None else self.largest_component
 
 
 class LoggerSpec(Spec):

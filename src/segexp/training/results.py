@@ -5,8 +5,6 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
 from segexp.files import PACKAGE, digest, source_digest
 from segexp.inference.checkpoint import network_weights, read_checkpoint
 from segexp.inference.scorecard import Scorecard, write_scorecards
@@ -42,8 +40,9 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
 
     status, cards, scoring = progress["outcome"], [], scoring_record(job)
     if status != "diverged":
-        network.eval().to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        segmenter = Segmenter([Member(network, dataset.plan, spec)], hardware, spec.scoring)
+        segmenter = Segmenter(
+            [Member(network, dataset.plan, spec)], hardware, spec.scoring
+        ).freeze()
         splits = [split for split in ("val", "test") if split in scoring and dataset.cases(split)]
         cards = [score_split(segmenter, dataset, name, spec.scoring.protocols) for name in splits]
         if cards[0].constant if cards else progress["history"][-1].get("val_constant"):

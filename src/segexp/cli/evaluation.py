@@ -1,0 +1,168 @@
+"""`evaluate`: a run or a folder of label maps in, a folder of scores out."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from segexp.cli.display import console, print_scores
+from segexp.errors import Problems, UserError
+from segexp.files import digest, read_json
+from segexp.inference import label_maps
+from segexp.inference.listing import pair_by_name
+from segexp.inference.records import PREDICTION_FILE, SYNTHETIC_RUN, Evaluation, SegmenterRecord
+from segexp.inference.scorecard import PROTOCOL_WORDS, Scorecard
+from segexp.metrics.summary import dice_by
+from segexp.reporting.evaluation import SUBGROUPS, write_evaluation
+from segexp.runs import RunFolder, folder_name, read_record
+from segexp.specs.inference import EvaluateSpec
+from segexp.volume import read_note
+
+log = logging.getLogger(__name__)
+
+_AGREEMENT = {"bias": "Bias", "low": "Low", "high": "High", "mae": "MAE", "correlation": "r"}
+
+
+@dataclass(frozen=True)
+class _Scored:
+    card: Scorecard
+    folder: Path
+    reference: str
+    segmenter: SegmenterRecord | None
+    cases_seen_in_training: int | None = None
+
+
+def evaluate(spec: EvaluateSpec, data_overrides: Sequence[str]) -> None:
+    scored = _score_run(spec, data_overrides) if spec.run else _score_label_maps(spec)
+    card = scored.card
+    evaluation = Evaluation(
+        segmenter=scored.segmenter,
+        reference=scored.reference,
+        synthetic=card.synthetic,
+        cases=len(card.rows) // len(card.classes),
+        cases_seen_in_training=scored.cases_seen_in_training,
+        protocols={name: PROTOCOL_WORDS[name] for name in ("default", *card.protocol_rows)},
+        scores={card.split: card.scores()},
+    )
+    write_evaluation(scored.folder, card, evaluation)
+    _print(card, evaluation)
+    print(f"Scores: {scored.folder}")
+
+
+def _score_label_maps(spec: EvaluateSpec) -> _Scored:
+    pred, truth = (Path(str(text)).expanduser() for text in (spec.pred, spec.truth))
+    home = pred.parent if pred.is_file() else pred
+    folder = _output_folder(spec, home / "evaluation")
+    given = label_maps.parse_classes(spec.classes)
+    problems: list[str] = []
+    pairs = pair_by_name(pred, truth, spec.subset, problems)
+    if problems or not pairs:
+        raise Problems(problems or [f"No file in {pred} has a reference in {truth}."])
+    ids = label_maps.check_pairs(pairs, spec.by_index, problems)
+    if problems:
+        raise Problems(problems)
+
+    record = home / PREDICTION_FILE
+    segmenter = read_record(record, SegmenterRecord) if record.is_file() else None
+    named, renumbering = given or label_maps.declared_classes(pairs), None
+    if segmenter and named and (renumbering := label_maps.match_classes(segmenter.classes, named)):
+        named = {label: named[label] for label in renumbering.values()}
+    elif segmenter:
+        named = given or segmenter.classes
+    card = Scorecard("all", label_maps.choose_classes(named, ids))
+    card.synthetic = any(SYNTHETIC_RUN in read_note(pair.pred) for pair in pairs)
+    label_maps.score_pairs(card, pairs, spec.protocol or (), spec.by_index, renumbering)
+    return _Scored(card, folder, truth.resolve().name, segmenter)
+
+
+def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
+    changes = _data_changes(data_overrides) if data_overrides else {}
+    from segexp.inference.other_data import cases_seen_in_training, open_for_scoring
+    from segexp.inference.scoring import score_split
+    from segexp.inference.segmenter import load_run
+
+    segmenter = load_run(
+        *spec.run,
+        largest_component=spec.largest_component,
+        flips=spec.flips,
+        accelerator=spec.accelerator,
+    )
+    split = spec.split or ("all" if "name" in changes else "val")
+    name = f"{changes.get('name', segmenter.spec.data.name)}-{split}"
+    # So that evaluations that differ do not replace each other.
+    if changes or len(segmenter.members) > 1 or spec.changed() - {"run", "split", "accelerator"}:
+        name += "-" + digest(changes, segmenter.record(), spec.classes, spec.protocol)[:8]
+    folder = _output_folder(spec, segmenter.members[0].folder / "evaluations" / folder_name(name))
+
+    classes = label_maps.parse_classes(spec.classes)
+    dataset = open_for_scoring(segmenter.spec.data, changes, split, classes)
+    seen = cases_seen_in_training(segmenter, dataset, split)
+    protocols = segmenter.scoring.protocols if spec.protocol is None else spec.protocol
+    card = score_split(segmenter, dataset, split, protocols)
+    reference = dataset.plan.dataset + (f", split {dataset.split.name}" if split != "all" else "")
+    return _Scored(card, folder, reference, segmenter.record(), len(seen))
+
+
+def _data_changes(overrides: Sequence[str]) -> dict[str, Any]:
+    """The fields of `DataSpec` that these overrides set, read as `train` reads them."""
+    from segexp.cli.compose import configure
+
+    keys = {override.partition("=")[0] for override in overrides}
+    fields = {key.split(".")[1] for key in keys - {"data"}}
+    if "data" in keys:
+        fields |= {"name", "root"}
+    return configure(*overrides).data.model_dump(include=fields)
+
+
+def _output_folder(spec: EvaluateSpec, default: Path) -> Path:
+    folder = Path(spec.output).expanduser() if spec.output else default
+    run = RunFolder(folder)
+    if run.checkpoint.exists() or (run.summary.exists() and not _is_evaluation(run.summary)):
+        raise UserError(f"{folder} holds a record of its own, which stays. Choose another output.")
+    if folder.is_file():
+        raise UserError(f"output={folder} is a file. Give a folder.")
+    return folder
+
+
+def _is_evaluation(summary: Path) -> bool:
+    content = read_json(summary)
+    return isinstance(content, dict) and content.keys() >= {"segmenter", "scores"}
+
+
+def _print(card: Scorecard, evaluation: Evaluation) -> None:
+    terminal, scores = console(), evaluation.scores[card.split]
+    print_scores(f"{card.split}: {evaluation.cases} cases of {evaluation.reference}", scores)
+    dice: dict[str, dict[str, float | None]] = {}
+    for column in SUBGROUPS:
+        for row in dice_by(card.rows, column):
+            dice.setdefault(row[column], {})[row["class"]] = row["dice"]
+    if dice:
+        terminal.print(_table("Dice by", {name: name for name in card.classes.values()}, dice, 4))
+    if scores.cardiac:
+        terminal.print(_table("Agreement", _AGREEMENT, scores.cardiac, 2))
+        terminal.print("Bias is prediction minus reference; low and high are its 95% limits.")
+    for name, words in evaluation.protocols.items():
+        terminal.print(f"Protocol {name}: {words}")
+    if seen := evaluation.cases_seen_in_training:
+        log.warning("%d of these cases were trained on, so this is no held-out score.", seen)
+    if evaluation.synthetic:
+        terminal.print("Trained or scored on synthetic data: this says nothing about real use.")
+
+
+def _table(
+    corner: str,
+    headings: Mapping[str, str],
+    rows: Mapping[str, Mapping[str, float | None]],
+    decimals: int,
+) -> Table:
+    table = Table(corner, box=box.SIMPLE_HEAD)
+    for heading in headings.values():
+        table.add_column(heading, justify="right")
+    for name, values in rows.items():
+        cells = ("" if values[key] is None else f"{values[key]:.{decimals}f}" for key in headings)
+        table.add_row(name, *cells)
+    return table

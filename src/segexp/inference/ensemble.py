@@ -1,0 +1,45 @@
+"""Which run folders a `run=` option means."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from segexp.errors import UserError
+from segexp.runs import RunFolder
+
+
+def find_runs(texts: Sequence[str | Path]) -> list[Path]:
+    """A variant's folder stands for the newest finished run of each of its folds and seeds."""
+    runs = [run for folder in _folders(texts) for run in _runs_in(folder)]
+    if not runs:
+        raise UserError("Give at least one run folder.")
+    return list({run.resolve(): run for run in runs}.values())
+
+
+def _folders(texts: Sequence[str | Path]) -> Iterator[Path]:
+    """Variants have names such as `init=glorot,skip=repeat`, which a list has cut in two."""
+    pieces: list[str] = []
+    for text in texts:
+        pieces.append(str(text))
+        if (folder := Path(",".join(pieces)).expanduser()).exists():
+            yield folder
+            pieces = []
+    if pieces:
+        raise UserError(f"{pieces[0]} is not a run folder: it does not exist.")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    inside = [RunFolder(path) for path in sorted(folder.glob("fold*-seed*-*"))]
+    if not inside:
+        return [folder]
+    if pending := {_slot(r) for r in inside} - {_slot(r) for r in inside if r.summary.exists()}:
+        raise UserError(
+            f"{min(pending)} in {folder} has not finished. Repeat its command, or list the runs "
+            "to use: run=[RUN,RUN]."
+        )
+    over = [run for run in inside if run.summary.exists()]
+    newest = {_slot(run): run for run in sorted(over, key=lambda r: r.read_summary().finished_at)}
+    return sorted(run.path for run in newest.values())
+
+
+def _slot(run: RunFolder) -> str:
+    return run.path.name.rpartition("-")[0]

@@ -1,0 +1,48 @@
+"""The cases on which `evaluate` scores a run: its own dataset's, or another's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from segexp.data.dataset import Dataset, open_dataset
+from segexp.data.splits import listing
+from segexp.errors import UserError
+from segexp.inference.segmenter import Segmenter
+from segexp.specs.data import DataSpec
+
+# The other options shape the network's input, which training has settled.
+_CHOOSING_CASES = (
+    *("name", "options", "root", "class_order", "patient_pattern", "modality"),
+    *("split", "fold", "folds"),
+)
+
+
+def open_for_scoring(
+    trained_on: DataSpec, changes: Mapping[str, Any], split: str, classes: Mapping[int, str]
+) -> Dataset:
+    """`changes` are fields of `DataSpec`; `classes` renames the dataset's ids."""
+    if idle := [key for key in changes if key not in _CHOOSING_CASES]:
+        raise UserError(f"data.{idle[0]} has no effect here: the run has settled it.")
+    same_kind = changes.get("name", trained_on.name) == trained_on.name
+    values = (trained_on.model_dump() if same_kind else {}) | dict(changes)
+    if "name" in changes or classes:
+        values["classes"] = "all"  # the run's are then found among them by name
+    if split == "all" and "name" in changes:
+        values["split"] = "overfit"  # the one split that every dataset allows
+    dataset = open_dataset(DataSpec.parse(values))
+    if classes:
+        dataset.reader.label_names = dict(classes)
+    dataset.require(split)
+    return dataset
+
+
+def cases_seen_in_training(segmenter: Segmenter, dataset: Dataset, split: str) -> Sequence[str]:
+    """Judged by the scans' content. A split that is meant to be held out must have none."""
+    trained = {scan for member in segmenter.members for scan in member.train_scans}
+    seen = [c.name for c in dataset.cases(split) if dataset.surveys[c].image_digest in trained]
+    if seen and split in ("val", "test") and dataset.split.name != "overfit":
+        who = "A run of this ensemble" if len(segmenter.members) > 1 else "The run"
+        raise UserError(
+            f"{who} trained on {listing(seen, most=4)} of the {split} split, so its score there "
+            "would be inflated. Score cases that no run has seen."
+        )
+    return seen

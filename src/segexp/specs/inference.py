@@ -1,0 +1,93 @@
+"""The options of `predict`, `evaluate` and `export`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from segexp.specs.base import Spec, Text
+from segexp.specs.train import ScoringProtocol
+
+_OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Location = Annotated[Text, Field(min_length=1)]  # an unset shell variable must not mean "here"
+Runs = Annotated[tuple[Location, ...], _OneOrMany]
+
+
+class SegmenterSpec(Spec):
+    """What `predict` and `evaluate` have in common."""
+
+    flips: bool | None = None
+    """Average the predictions for mirrored inputs; by default as the run was scored."""
+    largest_component: bool | None = None
+    """Keep only the largest 3D foreground component; by default as the run was scored."""
+    accelerator: Literal["auto", "cpu", "gpu"] = "auto"
+    """auto, cpu or gpu."""
+
+
+class _PredictionPaths(Spec):
+    run: Runs = Field(min_length=1)
+    """A run's folder. For an ensemble: [RUN,RUN], or the variant's folder that holds the folds."""
+    input: Location
+    """A scan (2D, 3D or a cine), or a folder of scans or of patients' folders."""
+    output: Location
+    """The folder to write to."""
+
+
+class PredictSpec(SegmenterSpec, _PredictionPaths):
+    probabilities: bool = False
+    """Also write each class's probability."""
+    uncertainty: bool = False
+    """Also write each voxel's entropy, from 0 to 1."""
+    overlays: bool = False
+    """Also draw the labels over the scan, as PNG."""
+    overwrite: bool = False
+    """Replace label maps that segexp did not write. Inputs are never replaced."""
+
+
+class _EvaluationSubjects(Spec):
+    pred: Location | None = None
+    """Any tool's label maps: a folder, or one file."""
+    truth: Location | None = None
+    """Their references, paired by name."""
+    subset: bool = False
+    """With pred: leave out the references that have no prediction."""
+    by_index: bool = False
+    """With pred: pair voxels by their order in the files, for tools that write no geometry."""
+    classes: Annotated[tuple[Text, ...], _OneOrMany] = ()
+    """What the references' ids mean: [rv,myo,lv] for 1, 2, 3; [6:liver,1:spleen]; acdc; synapse."""
+    protocol: Annotated[tuple[ScoringProtocol, ...], _OneOrMany] | None = None
+    """Also score as transunet or slicewise; a run takes all those of scoring.protocols."""
+    output: Location | None = None
+    """The folder to write to; by default one inside the run or pred."""
+    run: Runs = ()
+    """In place of pred and truth: a run, or an ensemble as in `predict`."""
+    split: Literal["train", "val", "test", "all"] | None = None
+    """With run: train, val, test or all; by default val, and all when data= is given."""
+
+
+class EvaluateSpec(SegmenterSpec, _EvaluationSubjects):
+    @model_validator(mode="after")
+    def _one_subject(self) -> Self:
+        if not (self.run or (self.pred and self.truth)):
+            raise ValueError("Give run=RUN, or pred=FOLDER and truth=FOLDER.")
+        if self.run:
+            subject, others = "run", {"pred", "truth", "subset", "by_index"}
+        else:
+            subject, others = "pred", {"split", *SegmenterSpec.model_fields}
+        if idle := sorted(self.changed() & others):
+            raise ValueError(f"'{idle[0]}' has no effect with {subject}=. Leave it out.")
+        if self.pred and (idle := sorted(set(self.protocol or ()) - {"transunet", "slicewise"})):
+            raise ValueError(f"protocol={idle[0]} needs run=. Choose transunet or slicewise.")
+        return self
+
+
+class ExportSpec(Spec):
+    run: Location
+    """The run's folder."""
+    output: Location
+    """The file to write, ending in .onnx."""
+
+    @model_validator(mode="after")
+    def _output_is_onnx(self) -> Self:
+        if not self.output.lower().endswith(".onnx"):
+            raise ValueError(f"output={self.output} must name a file that ends in .onnx.")
+        return self
