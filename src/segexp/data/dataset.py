@@ -124,10 +124,10 @@ def open_dataset(spec: DataSpec) -> Dataset:
 
 
 def _surveyed(reader: Reader) -> Dataset:
+    cache_folder()  # so that a cache that cannot be used is one problem, not one for each case
     cases: list[Case] = []
     with reader.noting_problems():
         cases = sorted(reader.find_cases(), key=lambda case: case.name)
-    cache_folder()  # so that a cache that cannot be used is one problem, not one for each case
 
     def attempt(case: Case) -> Survey | UserError:
         try:

@@ -113,7 +113,7 @@ def resampled_size(
 
 def _finite(volume: Volume) -> Volume:
     array = volume.array
-    if array.dtype.kind != "f" or float(array.max()) - float(array.min()) < _MAX_INTENSITY:
+    if array.dtype.kind != "f" or float(np.abs([array.min(), array.max()]).max()) < _MAX_INTENSITY:
         return volume
     finite = np.abs(array) < np.float64(_MAX_INTENSITY)
     if not finite.any():

@@ -64,11 +64,15 @@ def looks_like_hounsfield(low: float, high: float) -> bool:
 
 def cache_folder() -> Path:
     folder = Path(os.environ.get("SEGEXP_CACHE") or platformdirs.user_cache_dir("segexp"))
+    folder = folder.expanduser()
     try:
-        folder.expanduser().mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds images
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds images
+        (folder / "surveys").mkdir(exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot create {folder}: {error.strerror}. Set SEGEXP_CACHE.") from error
-    return folder.expanduser()
+    if not os.access(folder / "surveys", os.W_OK):
+        raise UserError(f"Cannot write to {folder}. Set SEGEXP_CACHE to another folder.")
+    return folder
 
 
 def data_code_digest(reader: Reader) -> str:
@@ -87,13 +91,13 @@ def survey_case(reader: Reader, case: Case) -> Survey:
     path = cache_folder() / "surveys" / f"{key}.json"
     with suppress(OSError, ValidationError):
         return Survey.model_validate_json(path.read_bytes())
-    survey = _measure(*(volume.reoriented(PLANES["axial"]) for volume in reader.read(case)))
+    survey = measure(*(volume.reoriented(PLANES["axial"]) for volume in reader.read(case)))
     with replacing(path, durable=False) as scratch:
         scratch.write_text(survey.model_dump_json())
     return survey
 
 
-def _measure(image: Volume, label: Volume) -> Survey:
+def measure(image: Volume, label: Volume) -> Survey:
     labels = np.ascontiguousarray(label.array[0])
     flat_places = np.flatnonzero(labels.ravel() != 0)
     ids = labels.ravel()[flat_places]

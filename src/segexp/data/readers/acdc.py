@@ -111,8 +111,10 @@ def _read_info(folder: Path) -> dict[str, str]:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    pairs = (line.partition(":") for line in lines)
-    info = {key.strip().lower(): value.strip() for key, _, value in pairs}
+    info: dict[str, str] = {}
+    for key, _, value in (line.lower().partition(":") for line in lines):
+        if value and info.setdefault(key.strip(), value.strip()) != value.strip():
+            raise UserError(f"{path} gives {key.strip().upper()} twice.")
     for phase in ("ED", "ES"):
         if not info.get(phase.lower(), "").isdecimal():
             raise UserError(f"{path} needs a line such as '{phase}: 12' with that frame's number.")
