@@ -21,6 +21,7 @@ from segexp.specs.data import Plan
 from segexp.volume import Volume
 
 _EXAMPLE_SLICES = 4
+_KEPT_EXAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,9 @@ def _score_case(
 
     dice = card.add(case, pred, scan.truth, spacing_mm)
     card.examples.append(_example(dice, scan, pred))
+    if len(card.examples) > _KEPT_EXAMPLES:  # the worst, the best and the middle stay
+        card.examples.sort(key=lambda example: example.dice)
+        del card.examples[1], card.examples[-2]
     for protocol in protocols:
         if protocol == "grid":
             arrays = segmenter.filtered(grid_pred.numpy()), grid_truth.numpy()
