@@ -73,7 +73,7 @@ class Parameters(BaseModel):
 
 
 class Pretraining(BaseModel):
-    epoch: int | None = None
+    epoch: int | float | None = None
     images_seen: int | None = None
     top1: float | None = None
 
@@ -166,6 +166,17 @@ class RunFolder:
     @property
     def log(self) -> Path:
         return self.path / "run.log"
+
+    @property
+    def encoders(self) -> Path:
+        return self.path / "encoders"
+
+    def kept_encoders(self) -> list[Path]:
+        """A pretraining run's, earliest first."""
+        return sorted(
+            self.encoders.glob("epoch*.safetensors"),
+            key=lambda file: (len(file.stem.partition("_")[0]), file.name),
+        )
 
     def read_summary(self) -> Summary:
         return read_record(self.summary, Summary)

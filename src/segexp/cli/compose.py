@@ -38,6 +38,7 @@ def register_defaults(name: str, kind: type[Spec]) -> None:
 
 register_defaults("train_defaults", TrainSpec)
 OmegaConf.register_new_resolver("if", lambda test, then, otherwise: then if test else otherwise)
+OmegaConf.register_new_resolver("equal", lambda first, second: first == second)
 
 
 def quote_text(argument: str) -> str:

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from segexp.cli.compose import CONF, explaining_mistakes, plain_values, quote_text
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
 from segexp.runs import Summary
+from segexp.specs.base import Spec
 from segexp.specs.naming import with_names
 from segexp.specs.train import TrainSpec
 
@@ -33,16 +34,21 @@ def train_from_arguments(arguments: Sequence[str]) -> int:
     return FAILED_RUN if any(summary.status != "finished" for summary in summaries) else 0
 
 
-def run_hydra(arguments: Sequence[str], task: Callable[[DictConfig], Any]) -> None:
+def run_hydra(
+    arguments: Sequence[str],
+    task: Callable[[DictConfig], Any],
+    config_name: str = "config",
+    kind: type[Spec] = TrainSpec,
+) -> None:
     """Hydra reads `sys.argv`, and prints tracebacks unless told to raise."""
     flags, overrides = _split_flags(arguments)
     argv = [sys.argv[0], *flags, *_NO_HYDRA_OUTPUT, *map(quote_text, overrides)]
     with (
-        explaining_mistakes(),
+        explaining_mistakes(kind),
         patch.object(sys, "argv", argv),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
-        hydra.main(str(CONF), "config", version_base="1.3")(task)()
+        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
 
 
 def spec_of(config: DictConfig) -> TrainSpec:

@@ -55,9 +55,11 @@ def wants_help(arguments: Sequence[str]) -> bool:
     return "--help" in arguments or "-h" in arguments
 
 
-def print_help(doc: str | None, kind: type["Spec"], extra: str = "") -> int:
+def print_help(
+    doc: str | None, kind: type["Spec"], extra: str = "", unused: Sequence[str] = ()
+) -> int:
     """`doc` is the verb's docstring: its job, then its examples."""
-    options = dict(described_options(kind))
+    options = {key: text for key, text in described_options(kind) if key not in unused}
     width = max(map(len, options)) + 2
     lines = [f"  {key:<{width}}{text}" for key, text in options.items()]
     print(doc, *[extra] * bool(extra), "Options:", *lines, sep="\n")

@@ -44,7 +44,7 @@ class PatchSampler:
         slices = self.slices
         positions = range(step * self.batch_size, (step + 1) * self.batch_size)
         turns = (divmod(position, len(slices)) for position in positions)
-        chosen = np.array([_epoch_order(self.seed, len(slices), e)[turn] for e, turn in turns])
+        chosen = np.array([epoch_order(self.seed, len(slices), e)[turn] for e, turn in turns])
         cases = slices.case_of[chosen]
         first = slices.starts[cases]
         stacks = first[:, None] + neighbours(
@@ -68,7 +68,7 @@ class PatchSampler:
 
 
 @lru_cache(maxsize=4)
-def _epoch_order(seed: int, count: int, epoch: int) -> np.ndarray:
+def epoch_order(seed: int, count: int, epoch: int) -> np.ndarray:
     return random_stream(seed, "order", epoch).permutation(count)
 
 

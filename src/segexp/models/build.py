@@ -9,16 +9,21 @@ from torch.utils.flop_counter import FlopCounterMode
 from segexp.errors import UserError
 from segexp.models.init import seeded
 from segexp.models.network import Network
+from segexp.models.references import Reference
 from segexp.models.unet import UNet
 from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec
 
 
 def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
-    """A randomly initialised network for the plan's input and classes."""
+    """A randomly initialised network for the plan's input and classes.
+
+    It reads no pretrained weights, so that a run loads wherever its folder goes.
+    """
     in_channels, classes = plan.in_channels, len(plan.classes) + 1
     with seeded(seed, "construction"):
-        network = UNet(in_channels, classes, spec, seed=seed)
+        kind = UNet if spec.model.architecture == "unet" else Reference
+        network: Network = kind(in_channels, classes, spec, seed=seed)
     height, width = plan.patch_size
     if min(height, width) <= network.stride:
         raise UserError(

@@ -1,7 +1,8 @@
 """The one U-Net, described by Hidy's attributes."""
 
-from typing import Any
+from typing import Any, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -51,6 +52,21 @@ class Head(nn.Module):
         return F.pad(logits, (0, 0, 0, 0, 1, 0)) if self.sigmoid else logits
 
 
+class Rescale(nn.Module):
+    """Takes each input channel to the intensities that a pretrained encoder knows."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.scale = nn.Buffer(torch.ones(channels, 1, 1))
+        self.shift = nn.Buffer(torch.zeros(channels, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images * self.scale + self.shift
+
+
 class UNet(Network):
     """A 2D U-Net. `classes` counts the background.
 
@@ -72,12 +88,22 @@ class UNet(Network):
         if spec and choices:
             raise UserError("Describe a UNet by a spec or by keywords, not both.")
         spec = spec or NetworkSpec.from_keywords(choices)
+        if choices and spec.init.weights:
+            raise UserError("UNet reads no weights. Use init=pretrained with segexp.fit or train.")
         model = spec.model
+        if model.architecture != "unet":
+            raise UserError(f"{model.architecture} is MONAI's network, and not this U-Net.")
+        self.rescale = Rescale(in_channels) if spec.init.name == "pretrained" else nn.Identity()
         self.encoder = encoder = build_encoder(spec, in_channels)
         self.stride = encoder.strides[-1]
 
         level_count = (self.stride // encoder.decoder_stride).bit_length() - 1
         self.decoder_strides = [self.stride >> level for level in range(1, level_count + 1)]
+        if model.encoder and isinstance(model.channels, tuple) and level_count != model.depth:
+            raise UserError(
+                f"{model.encoder} needs {level_count} decoder levels. Give model.channels as one "
+                "number."
+            )
         lateral_channels = dict(zip(encoder.strides, encoder.channels, strict=True))
         channels = [encoder.channels[-1], *reversed(model.channels_of(level_count))]
         self.decoder = nn.ModuleList(
@@ -96,9 +122,23 @@ class UNet(Network):
             Head(count, classes, 1, sigmoid) for count in channels[-2::-1][: model.deep_supervision]
         )
         initialise(self, spec.init.scheme, seed)
+        self.frozen_encoder = spec.init.freeze
+        if self.frozen_encoder:
+            encoder.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen_encoder:
+            self.encoder.eval()  # or its batch norms would still change
+        return self
+
+    @property
+    def normalises_per_image(self) -> bool:
+        # Resizing to a fixed size makes the scale depend on the field of view.
+        return super().normalises_per_image or self.encoder.fixed_size is not None
 
     def heads(self, images: Tensor) -> list[Tensor]:
-        features = self.encoder(images)
+        features = self.encoder(self.rescale(images))
         laterals = dict(zip(self.encoder.strides, features, strict=True))
         maps = [features[-1]]
         for stride, level in zip(self.decoder_strides, self.decoder, strict=True):

@@ -42,6 +42,26 @@ def draw_curves(folder: Path, history: Sequence[Mapping[str, Any]], note: str) -
 
 
 @styled
+def draw_accuracy(
+    folder: Path,
+    history: Sequence[Mapping[str, Any]],
+    points: Sequence[tuple[float, float, float]],
+    note: str,
+) -> None:
+    """Pretraining's curves, as in Hidy's Figure 2. `points` are (epoch, top-1, top-5)."""
+    figure, (loss, accuracy) = new_figure(1, 2, height_inches=2.8)
+    loss.plot([row["epoch"] for row in history], [row["loss"] for row in history])
+    loss.set(xlabel="Epoch", ylabel="Training loss")
+    epochs, *shares = np.reshape(points, (-1, 3)).T
+    for index, (label, share) in enumerate(zip(("top-1", "top-5"), shares, strict=True)):
+        every = len(epochs) // 20 + 1
+        accuracy.plot(epochs, 100 * share, label=label, markevery=every, **series_style(index))
+    accuracy.set(xlabel="Epoch", ylabel="Validation accuracy (%)", ylim=(0, 103))
+    accuracy.legend()
+    _save(figure, folder / "accuracy", note, left=0.08, right=0.98, bottom=0.16, wspace=0.28)
+
+
+@styled
 def draw_confusion(
     folder: Path, confusion: list[list[int]], names: Sequence[str], note: str
 ) -> None:

@@ -8,6 +8,7 @@ from segexp.specs.base import Spec
 
 MAX_WIDTH = 8
 MAX_CHANNELS = 4096
+_CHANNEL_STEPS = {"segresnet": 8, "swin_unetr": 12}
 
 InitScheme = Literal[
     "he_fan_out", "he_fan_in", "he_uniform", "glorot", "orthogonal", "torch_default"
@@ -117,6 +118,13 @@ class ModelSpec(Spec):
                 f"model.channels={self.channels} is above model.max_channels={self.max_channels}. "
                 "Raise the cap, or remove it with model.max_channels=null."
             )
+        if self.architecture == "dynunet" and self.depth < 3:
+            raise ValueError("dynunet needs a model.depth of at least 3.")
+        step = _CHANNEL_STEPS.get(self.architecture)
+        if step and (isinstance(self.channels, tuple) or self.channels % step):
+            raise ValueError(
+                f"{self.architecture} needs model.channels to be a multiple of {step}."
+            )
         if max(self.level_channels) > MAX_CHANNELS:
             raise ValueError(
                 f"The widest level would have {max(self.level_channels)} channels; the limit is "
@@ -145,11 +153,36 @@ class NetworkSpec(Spec):
         model = {key: value for key, value in choices.items() if key not in groups}
         return NetworkSpec.parse({"model": model, **groups})
 
+    def encoder_choices(self) -> dict[str, Any]:
+        """What decides the function that an encoder's weights compute, by command-line key."""
+        model = self.model
+        if model.encoder:  # a tag after the dot names hub weights, not layers
+            return {"model.encoder": model.encoder.removeprefix("timm/").partition(".")[0]}
+        values = ("encoder", "depth", "width", "convs", "norm", "activation", "uniform_layers")
+        choices = {f"model.{name}": getattr(model, name) for name in (*values, "uniform_weight")}
+        choices["model.channels"] = list(model.level_channels)
+        for group in ("stem", "downsampling", "skip"):
+            part = getattr(self, group)
+            choices |= {group: part.name, f"{group}.options": part.options}
+        return choices
+
+    @model_validator(mode="after")
+    def _weights_have_an_encoder_to_fit(self) -> Self:
+        if self.init.name == "pretrained" and self.model.architecture != "unet":
+            raise ValueError(f"init=pretrained fits U-Net encoders, not {self.model.architecture}.")
+        if self.init.weights == "hub" and not self.model.encoder:
+            raise ValueError("init.weights=hub needs a timm encoder, as in model=resnet50_unet.")
+        return self
+
     @model_validator(mode="after")
     def _every_choice_has_an_effect(self) -> Self:
+        fix = "Leave it out"
+        if self.model.encoder or self.model.architecture != "unet":  # the default preset sets it
+            preset = "resnet50_unet" if self.model.encoder else self.model.architecture
+            fix += f", and start from model={preset}"
         for choices, reason in self._idle_choices():
             if chosen := sorted(choices & self._choices()):
-                raise ValueError(f"'{chosen[0]}' has no effect here: {reason}. Leave it out.")
+                raise ValueError(f"'{chosen[0]}' has no effect here: {reason}. {fix}.")
         return self
 
     def _choices(self) -> set[str]:

@@ -8,14 +8,18 @@ from typing import Any
 
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.readers.base import Case
+from segexp.data.splits import listing
 from segexp.errors import UserError
 from segexp.files import PACKAGE, digest, source_digest
 from segexp.models.build import build_network
 from segexp.models.network import Network
+from segexp.models.transfer import Pretrained, transfer
+from segexp.models.unet import UNet
 from segexp.plugins import plugin_source
 from segexp.runs import RunFolder, folder_name
 from segexp.specs.network import NetworkSpec, Part
 from segexp.specs.train import JobSpec, TrainSpec
+from segexp.training.pretrained import content_digest, load_pretrained
 
 _WEIGHT_DECIDING_CODE = ("data", "models", "training", "volume.py", "seeds.py")
 _RECIPE_KEY_LENGTH, _CODE_KEY_LENGTH = 8, 4
@@ -50,9 +54,22 @@ class Job:
         ]
 
     @cached_property
+    def pretrained(self) -> Pretrained | None:
+        return load_pretrained(self.spec)
+
+    @property
+    def train_scans(self) -> list[str]:
+        """Hashes of the scans that the final weights have learned from, in pretraining too."""
+        own = {self.dataset.surveys[case].image_digest for case in self.dataset.cases("train")}
+        return sorted(own | self.pretrained.train_scans if self.pretrained else own)
+
+    @cached_property
     def network_recipe(self) -> dict[str, Any]:
         """What decides the network and its first weights."""
-        return self.spec.model_dump(include={*NetworkSpec.model_fields, "seed"})
+        recipe = self.spec.model_dump(include={*NetworkSpec.model_fields, "seed"})
+        if self.pretrained:
+            recipe["init"]["weights"] = content_digest(self.pretrained)
+        return recipe
 
     @cached_property
     def training_recipe(self) -> dict[str, Any]:
@@ -75,7 +92,11 @@ class Job:
 
     def build_network(self) -> Network:
         """The network with the weights that training starts from."""
-        return build_network(self.spec, self.dataset.plan, self.spec.seed)
+        network = build_network(self.spec, self.dataset.plan, self.spec.seed)
+        if self.pretrained:
+            assert isinstance(network, UNet)
+            transfer(self.pretrained, network, self.spec, self.dataset.plan)
+        return network
 
 
 def prepare(spec: TrainSpec) -> Job:
@@ -91,8 +112,23 @@ def prepare(spec: TrainSpec) -> Job:
             f"A batch of {job.dataset.batch_size} does not divide among "
             f"{spec.trainer.world_size} devices. Change data.batch_size."
         )
+    if job.pretrained:
+        _refuse_leak(job.pretrained, job.dataset)
     job.build_network()
     return job
+
+
+def _refuse_leak(pretrained: Pretrained, dataset: Dataset) -> None:
+    for split in ("val", "test"):
+        cases = dataset.cases(split)
+        seen = {
+            c.patient for c in cases if dataset.surveys[c].image_digest in pretrained.train_scans
+        }
+        if seen:
+            raise UserError(
+                f"{pretrained.source} trained on {listing(sorted(seen))}, which this run holds out "
+                f"as {split} patients. Take weights from the same split and fold, or other data."
+            )
 
 
 def keyed_folder(

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
 import torch
 
@@ -16,8 +17,10 @@ _HISTORY_ROWS = 100
 _FEWEST_STEPS_A_ROW = 10
 _BLOW_UP = 20  # a loss this many times the first one has diverged, finite or not
 _PATIENCE_SHARE, _PATIENCE_STEPS = 0.25, 200
-_LEAST_PROGRESS = 0.005
+_LEAST_PROGRESS = 0.01  # from the first half of those steps to the second
+_USELESS_DICE = 0.05
 
+Row = Mapping[str, Any]
 # Called with the steps done, the steps in all, and the latest loss.
 OnProgress = Callable[[int, int, float], None]
 # Gives history columns. A true `val_constant` says that the output ignores the input.
@@ -34,11 +37,16 @@ class Monitor(pl.Callback):
         validate: Validate,
         validation_steps: Sequence[int],
         on_progress: OnProgress,
+        *,
+        sharded: bool = False,  # every rank takes part in `validate`, and not the first alone
     ) -> None:
         self.folder, self.tracker, self.on_progress = folder, tracker, on_progress
         self.validate, self.validation_steps = validate, set(validation_steps)
+        self.sharded = sharded
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
+        if module.progress.steps_done == 0 and 0 in self.validation_steps:
+            self._validated(trainer, module)
         self.clock = time.perf_counter()
         self.on_progress(module.progress.steps_done, module.total_steps, math.nan)
 
@@ -50,14 +58,16 @@ class Monitor(pl.Callback):
             return
         row = self._row(trainer, module)
         progress.first_loss = progress.first_loss or row["loss"]
+        progress.history.append(row)
         if not row["loss"] <= _BLOW_UP * max(progress.first_loss, 1):
             progress.outcome = "diverged"
-        elif step in self.validation_steps:
-            row |= trainer.strategy.broadcast(self._validated(trainer, module))
-        progress.history.append(row)
-        if module.spec.trainer.stop_collapsed and is_stuck(progress.history, total):
-            progress.outcome = "collapsed"
-        elif step == total and not progress.outcome:
+        else:
+            stalled = module.spec.trainer.stop_collapsed and has_stalled(progress.history, total)
+            if stalled or step in self.validation_steps:
+                row |= trainer.strategy.broadcast(self._validated(trainer, module))
+            if stalled and is_useless(row):
+                progress.outcome = "collapsed"
+        if step == total and not progress.outcome:
             finite = all(weight.isfinite().all() for weight in module.network.state_dict().values())
             progress.outcome = "finished" if finite else "diverged"
         trainer.should_stop = progress.outcome is not None
@@ -83,7 +93,7 @@ class Monitor(pl.Callback):
         }
 
     def _validated(self, trainer: pl.Trainer, module: StepModule) -> dict[str, Any]:
-        if not trainer.is_global_zero:
+        if not (trainer.is_global_zero or self.sharded):
             return {}
         modes = {layer: layer.training for layer in module.network.modules()}
         module.network.eval()
@@ -95,18 +105,25 @@ class Monitor(pl.Callback):
         return columns
 
 
-def is_stuck(history: Sequence[Mapping[str, Any]], total_steps: int) -> bool:
-    """Constant output, and a loss that has stopped falling. A slow starter's loss still falls."""
-    now = history[-1]
-    if not now.get("val_constant"):
+def has_stalled(history: Sequence[Row], total_steps: int) -> bool:
+    """For a good while, the loss has not fallen and no validation has found a useful output.
+
+    A slow starter's loss still falls, and one too noisy to judge gets the benefit of the doubt.
+    """
+    since = history[-1]["step"] - max(_PATIENCE_SHARE * total_steps, _PATIENCE_STEPS)
+    recent = [row for row in history if row["step"] >= since]
+    if since < 0 or any("val_constant" in row and not is_useless(row) for row in recent):
         return False
-    since = now["step"] - max(_PATIENCE_SHARE * total_steps, _PATIENCE_STEPS)
-    if not any(row.get("val_constant") and row["step"] <= since for row in history):
-        return False
-    losses = [row["loss"] for row in history if row["step"] >= since]
-    half = len(losses) // 2
-    earlier, later = sum(losses[:half]), sum(losses[-half:])
-    return later > (1 - _LEAST_PROGRESS) * earlier
+    losses, half = np.array([row["loss"] for row in recent]), len(recent) // 2
+    earlier, later = losses[:half], losses[-half:]
+    standard_error = math.sqrt((earlier.var() + later.var()) / half)
+    return bool(earlier.mean() - later.mean() + standard_error < _LEAST_PROGRESS * earlier.mean())
+
+
+def is_useless(validated: Row) -> bool:
+    """One label everywhere, or a saturated pattern that has as little to do with the anatomy."""
+    dice = validated.get("val_mean_dice")
+    return bool(validated["val_constant"]) or (dice is not None and dice < _USELESS_DICE)
 
 
 def _tracked_name(column: str) -> str:

@@ -73,8 +73,9 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         train_flops=flops,
         slices_per_second=slices_seen / progress["seconds"],
         predict_ms_per_slice=cards[0].predict_ms_per_slice if cards else None,
+        pretraining=job.pretrained.record if job.pretrained else None,
         finished_at=datetime.now(UTC),
-        versions=_versions(),
+        versions=versions(),
         hardware=progress["hardware"],
     )
     write_record(folder.summary, summary)
@@ -90,6 +91,6 @@ def _draw(job: Job, history: list[dict[str, Any]], cards: list[Scorecard]) -> No
         draw_examples(figures, cards[0].examples, plan.class_names, note)
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     packages = ("segexp", "torch", "pytorch-lightning", "monai", "numpy")
     return {"python": platform.python_version(), **{name: version(name) for name in packages}}

@@ -56,7 +56,7 @@ def train(job: Job, hardware: Hardware, tracker: Tracker, on_progress: OnProgres
     scoring = job.spec.scoring.model_copy(update={"flips": False})
     segmenter = Segmenter([member], hardware, scoring)
     count = job.spec.trainer.validations
-    steps = [round(job.steps * (point + 1) / count) for point in range(count)]
+    steps = [max(round(job.steps * (point + 1) / count), 1) for point in range(count)]
     monitor = Monitor(job.folder, tracker, lambda: _validate(job, segmenter), steps, on_progress)
     shape = (member.plan.in_channels, *member.plan.patch_size)
     recorder = GradientRecorder(job.folder.gradients, tracker, shape)

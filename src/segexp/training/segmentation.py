@@ -83,5 +83,5 @@ class Segmentation(StepModule):
         return super().checkpoint_record() | {
             "plan": dataset.plan.model_dump(mode="json"),
             # Hashes, so that reuse of these weights can be checked for leaks without any names.
-            "train_scans": [dataset.surveys[case].image_digest for case in dataset.cases("train")],
+            "train_scans": self.job.train_scans,
         }

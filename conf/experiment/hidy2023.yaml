@@ -1,0 +1,22 @@
+# @package _global_
+# Hidy 2023, sections 5 and 6.1. docs/hidy-2023.md lists what the paper leaves open.
+defaults:
+  - override /data: synapse
+  - override /augment: hidy
+  - override /model: hidy_unet
+  - override /loss: hidy_dice
+  - override /optim: hidy_sgd
+data:
+  train_patients: ${if:${equal:${data.name},synapse},12,null}  # other data keep all of theirs
+  resize: 112
+  patch_size: whole
+  repeat_channels: 3
+  batch_size: 24
+  foreground_share: 0
+  context: 0
+trainer:
+  max_epochs: 150
+scoring:
+  largest_component: false
+  flips: false
+  protocols: [grid]

@@ -1,0 +1,18 @@
+# The network groups are those of config.yaml, so that both verbs build the same encoder.
+defaults:
+  - pretrain_defaults
+  - _self_
+  - init: he_fan_out
+  - downsampling: maxpool
+  - upsampling: transposed
+  - skip: none
+  - lateral: concat
+  - stem: none
+  - model: unet
+  - optim: muon
+  - trainer: single
+  - logger: wandb
+  - experiment/pretrain: null
+
+data:
+  root: ${oc.env:IMAGENET_ROOT,null}

@@ -1,0 +1,160 @@
+"""ImageNet-style class folders, read one image at a time."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from segexp.data.readers.base import find_folder
+from segexp.data.scans import in_threads
+from segexp.data.splits import listing
+from segexp.errors import UserError
+from segexp.files import digest
+
+CROP_DRAWS = 5
+
+_SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")  # told by content: ImageNet has a PNG as .JPEG
+_WIDEST_CROP = 4 / 3
+_CENTRE_CROP = 0.875
+_HOW_TO_SORT = (
+    "Move each image into a folder named after its class, as in train/. With Kaggle's "
+    "LOC_val_solution.csv, run this inside that folder:\n"
+    "  tail -n +2 LOC_val_solution.csv | while IFS=', ' read -r image class rest; "
+    'do mkdir -p "$class" && mv "$image.JPEG" "$class"; done'
+)
+
+
+@dataclass(frozen=True)
+class Photos:
+    """One split's files, in arrays: a million Python strings would be copied into each worker."""
+
+    folder: Path
+    names: np.ndarray  # bytes, relative to the folder
+    labels: np.ndarray
+    digest: str  # of names and sizes; reading 140 GB to find a run's folder would take too long
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def path(self, index: int) -> Path:
+        return self.folder / os.fsdecode(self.names[index])
+
+    def usual_side(self) -> int:
+        """The median shorter side of a few images."""
+        sides = []
+        for index in np.linspace(0, len(self) - 1, 32, dtype=int):
+            with _opened(self.path(index)) as image:
+                sides.append(min(image.size))
+        return int(np.median(sides))
+
+
+@dataclass(frozen=True)
+class PhotoSet:
+    classes: list[str]
+    train: Photos
+    val: Photos
+
+
+def find_photos(root: Path) -> PhotoSet:
+    if not root.is_dir():
+        raise UserError(f"data.root={root} is not a folder.")
+    train = find_folder(root, "train", "Data/CLS-LOC/train", "ILSVRC/Data/CLS-LOC/train")
+    val = train and find_folder(train.parent, "val", "validation")
+    if not (train and val):
+        raise UserError(f"{root} needs train/CLASS/ and val/CLASS/ folders of images.")
+    try:
+        classes, val_classes = _class_folders(train), _class_folders(val)
+        if len(classes) < 2:
+            raise UserError(f"{train} needs a folder of images for each class, and at least two.")
+        if not set(val_classes) & set(classes):
+            raise UserError(f"{val} has no class folders. {_HOW_TO_SORT}")
+        if unknown := sorted(set(val_classes) - set(classes)):
+            raise UserError(f"{val} has classes that {train} lacks: {listing(unknown)}.")
+        return PhotoSet(classes, _index(train, classes, classes), _index(val, val_classes, classes))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def random_crop(path: Path, size: int, smallest_share: float, draws: np.ndarray) -> np.ndarray:
+    """A crop of random area, shape and place, mirrored half the time. `draws` lie in [0, 1)."""
+    area, shape, across, down, mirror = draws.tolist()
+    share = smallest_share + (1 - smallest_share) * area
+    image = _decode(path, size / math.sqrt(share))
+    side, stretch = math.sqrt(share * image.width * image.height), _WIDEST_CROP ** (shape - 0.5)
+    fit = min(1, image.width / (side * stretch), image.height / (side / stretch))
+    crop = _cut(image, size, (side * stretch * fit, side / stretch * fit), (across, down))
+    return crop[:, ::-1] if mirror < 0.5 else crop
+
+
+def centre_crop(path: Path, size: int) -> np.ndarray:
+    image = _decode(path, size / _CENTRE_CROP)
+    side = _CENTRE_CROP * min(image.size)
+    return _cut(image, size, (side, side), (0.5, 0.5))
+
+
+def _cut(
+    image: Image.Image, size: int, extent: tuple[float, float], place: tuple[float, float]
+) -> np.ndarray:
+    spare = [max(whole - part, 0) for whole, part in zip(image.size, extent, strict=True)]
+    left, top = spare[0] * place[0], spare[1] * place[1]
+    box = (left, top, min(left + extent[0], image.width), min(top + extent[1], image.height))
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+
+
+def _decode(path: Path, least_side: float) -> Image.Image:
+    """Upright and in RGB. A large JPEG is decoded at a fraction of its size, which is faster."""
+    with _opened(path) as image:
+        image.draft(None, (math.ceil(least_side),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I;16"):  # converting would clip it to white
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        return image.convert("RGB")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        # Hundreds of ImageNet's files have damaged EXIF data, and sound pixels.
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition(" '")[0]
+        raise UserError(f"Cannot read the image {path}: {cause}. Replace or remove it.") from error
+
+
+def _class_folders(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return sorted(e.name for e in entries if e.is_dir() and not e.name.startswith((".", "__")))
+
+
+def _index(folder: Path, present: list[str], classes: list[str]) -> Photos:
+    def one_class(name: str) -> tuple[np.ndarray, str]:
+        files = sorted(_image_files(folder, name))
+        if not files:
+            raise UserError(f"{folder / name} holds no images.")
+        return np.array([os.fsencode(file) for file, _ in files]), digest(files)
+
+    names, digests = zip(*in_threads(one_class, present), strict=True)
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = np.repeat([label_of[name] for name in present], list(map(len, names)))
+    return Photos(folder, np.concatenate(names), labels, digest(digests))
+
+
+def _image_files(root: Path, folder: str) -> Iterator[tuple[str, int]]:
+    with os.scandir(root / folder) as entries:
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir():
+                yield from _image_files(root, f"{folder}/{entry.name}")
+            elif entry.name.lower().endswith(_SUFFIXES):
+                if not (size := entry.stat().st_size):
+                    raise UserError(f"{entry.path} is empty. Replace or remove it.")
+                yield f"{folder}/{entry.name}", size

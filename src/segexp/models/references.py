@@ -1,0 +1,41 @@
+"""MONAI's networks, for setting a variant against the field."""
+
+from torch import Tensor, nn
+
+from segexp.errors import import_extra
+from segexp.models.init import initialise
+from segexp.models.network import Network
+from segexp.specs.network import NetworkSpec
+
+
+class Reference(Network):
+    def __init__(self, in_channels: int, classes: int, spec: NetworkSpec, seed: int) -> None:
+        from monai.networks import nets
+
+        super().__init__()
+        model, body = spec.model, nn.Module()
+        ends = {"spatial_dims": 2, "in_channels": in_channels, "out_channels": classes}
+        if model.architecture == "dynunet":
+            halvings = [2] * (model.depth - 1)
+            body = nets.DynUNet(
+                **ends,  # type: ignore[arg-type]
+                kernel_size=[3] * model.depth,
+                strides=[1, *halvings],
+                upsample_kernel_size=halvings,
+                filters=model.level_channels,
+            )
+            self.stride, last = 2 ** len(halvings), "output_block"
+        elif model.architecture == "segresnet":
+            body = nets.SegResNet(**ends, init_filters=model.level_channels[0])  # type: ignore[arg-type]
+            self.stride, last = 8, "conv_final"
+        else:
+            import_extra("einops", "encoders")
+            body = nets.SwinUNETR(**ends, feature_size=model.level_channels[0])  # type: ignore[arg-type]
+            self.stride, last = 32, "out"
+        # Optimisers know the layer that writes the logits by the name `head`.
+        self.body, self.head = body, body.get_submodule(last)
+        body.set_submodule(last, nn.Identity())
+        initialise(self, spec.init.scheme, seed)
+
+    def heads(self, images: Tensor) -> list[Tensor]:
+        return [self.head(self.body(images))]

@@ -1,0 +1,10 @@
+# Hidy saw four runs in five collapse. The report counts collapsed runs for each variant.
+question: Which losses and normalisation layers keep a run from collapsing?
+axes:
+  loss: [hidy_dice, dice, dice_ce, ce]
+  model.norm: [none, batch, instance, group]
+baseline:
+  loss: hidy_dice
+  model.norm: none
+seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+folds: [0]
