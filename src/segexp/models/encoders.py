@@ -51,7 +51,7 @@ class UNetEncoder(Encoder):
 
 
 class TimmEncoder(Encoder):
-    """None of these has a full-size map, so the last decoder level gets no lateral signal."""
+    """A decoder level whose stride has no map, such as a ResNet's last, gets no lateral signal."""
 
     decoder_stride = 1
 

@@ -1,8 +1,10 @@
 """Pretraining's LightningDataModule: batches of images, streamed from their files."""
 
+import gc
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -57,6 +59,8 @@ class PhotoDataModule(pl.LightningDataModule):
         super().__init__()
         self.job = job
         self.waited_seconds = 0.0  # for training batches
+        # Left to the garbage collector, a run that ends early waits 5 s for each worker.
+        self.cleanup = ExitStack()
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
@@ -69,8 +73,11 @@ class PhotoDataModule(pl.LightningDataModule):
     def train_dataloader(self) -> Iterator[Batch]:
         assert self.trainer is not None
         module: Any = self.trainer.lightning_module
-        asked = time.perf_counter()
         steps = range(module.progress.steps_done, self.job.steps)
+        return self.cleanup.enter_context(closing(self._timed(steps)))
+
+    def _timed(self, steps: range) -> Generator[Batch, None, None]:
+        asked = time.perf_counter()
         for batch in self._stream(self.batches.training, steps):
             self.waited_seconds += time.perf_counter() - asked
             yield batch
@@ -85,7 +92,7 @@ class PhotoDataModule(pl.LightningDataModule):
             batch_size=None,
             sampler=keys,
             num_workers=min(self.workers, len(keys)),
-            worker_init_fn=_leave_signals_to_the_parent,
+            worker_init_fn=_detach_worker,
             generator=torch.Generator(),  # or starting it would draw from dropout's
         )
         for batch in loader:
@@ -106,6 +113,6 @@ class _Loaded(Dataset):
             return error  # raised in a worker, its message would become a traceback
 
 
-def _leave_signals_to_the_parent(worker: int) -> None:
-    """A worker that died of the group's SIGTERM would end the run before its checkpoint."""
-    os.setpgrp()
+def _detach_worker(worker: int) -> None:
+    gc.freeze()  # a forked process cannot free the CUDA tensors that it inherits
+    os.setpgrp()  # dying of the group's SIGTERM would end the run before its checkpoint

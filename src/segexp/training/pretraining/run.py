@@ -72,7 +72,8 @@ def train(
     module = Classification(job, data, hardware)
     steps = [*job.epoch_ends, job.steps]
     monitor = Monitor(job.folder, tracker, module.evaluate, steps, on_progress, sharded=True)
-    fit(module, data, job.folder, [monitor])
+    with data.cleanup:
+        fit(module, data, job.folder, [monitor])
 
 
 def _open_tracker(job: PretrainingJob) -> Tracker:

@@ -1,0 +1,105 @@
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision.transforms import functional as vision
+
+from segexp import UserError
+from segexp.data.photos import CROP_DRAWS, centre_crop, find_photos, random_crop
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def root(shapes, tmp_path):
+    return shutil.copytree(shapes, tmp_path / "photos")
+
+
+@pytest.mark.parametrize(
+    ("mode", "stored_as", "colour"),
+    [
+        ("CMYK", "JPEG", (200, 30, 90)),
+        ("L", "JPEG", (120, 120, 120)),
+        ("RGBA", "PNG", (200, 30, 90)),
+        ("P", "PNG", (204, 51, 102)),
+    ],
+)
+def test_whatever_is_named_jpeg_is_read_as_rgb(mode, stored_as, colour, tmp_path):
+    Image.new("RGB", (90, 50), colour).convert(mode).save(tmp_path / "x.JPEG", stored_as)
+    assert np.abs(centre_crop(tmp_path / "x.JPEG", 16) - np.array(colour)).max() <= 3
+
+
+def test_sixteen_bits_are_scaled_and_exif_rotation_is_undone(tmp_path):
+    Image.fromarray(np.full((20, 20), 100 * 256, np.uint16)).save(tmp_path / "deep.png")
+    assert (centre_crop(tmp_path / "deep.png", 8) == 100).all()
+    upright = np.zeros((64, 64), np.uint8)
+    upright[:32] = 255
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "turned.jpg", exif=exif)
+    crop = centre_crop(tmp_path / "turned.jpg", 16)
+    assert crop[:6].min() > 240 and crop[-6:].max() < 15
+
+
+def test_real_oddities_crop_as_in_torchvision(real_data):
+    files = sorted((real_data / "imagenet-oddities").glob("*.JPEG"))
+    assert len(files) == 29
+    for file in files:
+        with Image.open(file) as image:
+            turned = image.getexif().get(0x0112, 1) > 1
+            theirs = vision.center_crop(vision.resize(image.convert("RGB"), 128), 112)
+        # Not equal: torchvision rounds the crop to whole pixels.
+        assert turned or np.corrcoef(centre_crop(file, 112).ravel(), np.ravel(theirs))[0, 1] > 0.9
+
+
+def test_random_crops_fit_an_image_of_any_shape(tmp_path):
+    rng = np.random.default_rng(0)
+    for shape in [(1, 1), (1, 300), (300, 2), *rng.integers(1, 400, (12, 2)).tolist()]:
+        Image.new("L", shape, 255).save(tmp_path / "x.jpg")
+        for draws in [np.zeros(CROP_DRAWS), np.full(CROP_DRAWS, 1 - 1e-16), rng.random(CROP_DRAWS)]:
+            crop = random_crop(tmp_path / "x.jpg", 16, 0.08, draws)
+            assert crop.shape == (16, 16, 3) and crop.min() > 250
+
+
+def test_litter_and_moving_change_nothing_but_an_edit_does(shapes, root):
+    for litter in ("train/bar/._000.png", "train/bar/boxes.txt", "train/.cache/x.png", "val/x.txt"):
+        (root / litter).parent.mkdir(exist_ok=True)
+        (root / litter).write_text("litter")
+    clean = find_photos(shapes)
+    assert find_photos(root).train.digest == clean.train.digest
+    shutil.rmtree(root / "val" / "bar")
+    assert {clean.classes[label] for label in find_photos(root).val.labels} == {*clean.classes[1:]}
+    Image.new("RGB", (9, 9)).save(root / "train/bar/000.png")
+    assert find_photos(root).train.digest != clean.train.digest
+
+
+def test_the_advice_for_a_flat_validation_folder_works(root):
+    val, before = root / "val", find_photos(root).val.labels
+    rows = ["ImageId,PredictionString"]
+    for number, file in enumerate(sorted(val.glob("*/*"))):
+        rows.append(f"val_{number:03d},{file.parent.name} 1 2 30 40 ")
+        file.rename(val / f"val_{number:03d}.JPEG")
+    for folder in [entry for entry in val.iterdir() if entry.is_dir()]:
+        folder.rmdir()
+    (val / "LOC_val_solution.csv").write_text("\n".join(rows) + "\n")
+    with pytest.raises(UserError, match="has no class folders") as error:
+        find_photos(root)
+    subprocess.run(["sh", "-c", str(error.value).splitlines()[-1]], cwd=val, check=True)
+    assert np.array_equal(find_photos(root).val.labels, before)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: shutil.rmtree(root / "val"), "needs train/CLASS/ and val/CLASS/"),
+        (lambda root: shutil.rmtree(root / "train/bar"), "lacks: bar"),
+        (lambda root: (root / "train/void").mkdir(), "void holds no images"),
+        (lambda root: (root / "train/bar/x.jpg").touch(), "x.jpg is empty"),
+    ],
+)
+def test_a_faulty_layout_is_refused(damage, message, root):
+    damage(root)
+    with pytest.raises(UserError, match=message):
+        find_photos(root)

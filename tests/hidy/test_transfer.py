@@ -1,0 +1,211 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import segexp
+from segexp import UserError
+from segexp.cli.compose import configure
+from segexp.inference.checkpoint import network_weights, read_checkpoint
+from segexp.models.build import build_network
+from segexp.models.encoders import build_encoder
+from segexp.models.transfer import GREY_MEAN, GREY_STD, EncoderInput, Pretrained, transfer
+from segexp.specs.data import Intensity, Plan
+from segexp.specs.network import NetworkSpec
+from segexp.training.job import prepare
+from segexp.training.pretrained import load_pretrained, read_kept
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+ZSCORE, MINMAX = Intensity(method="zscore"), Intensity(method="minmax")
+SMALL = {"depth": 2, "channels": 4, "skip": "projection"}
+PRETRAINED = {"name": "pretrained", "weights": "unused"}
+
+
+def plan_of(*intensity, **layout):
+    fixed = {"dataset": "x", "classes": {1: "a"}, "slice_axis": "axial", "spacing_mm": None}
+    return Plan(**fixed, patch_size=(16, 16), intensity=intensity, **layout)
+
+
+def encoder_of(run):
+    weights = network_weights(read_checkpoint(run.checkpoint)).items()
+    return {k.removeprefix("encoder."): v for k, v in weights if k.startswith("encoder.")}
+
+
+def assert_equal(ours, theirs):
+    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
+
+
+def features(network, images):
+    return network.eval().encoder(network.rescale(images))
+
+
+def handed_on(source, source_plan, plan):
+    spec = NetworkSpec.from_keywords(SMALL | {"init": PRETRAINED})
+    takes = EncoderInput.of_scans(source_plan, source.state_dict())
+    network = build_network(spec, plan, seed=1)
+    transfer(Pretrained("", source.encoder.state_dict(), {}, takes), network, spec, plan)
+    return network
+
+
+@pytest.fixture(scope="module")
+def segmentation(protocol, narrow, tmp_path_factory):
+    output = tmp_path_factory.mktemp("segmentation")
+    return segexp.fit(*protocol, *narrow, "trainer.max_steps=20", f"output_dir={output}")
+
+
+def test_loaded_weights_equal_the_saved_ones_and_the_decoder_has_its_own_scheme(
+    protocol, narrow, pretraining
+):
+    file = pretraining.encoders / "epoch002.safetensors"
+    choices = ("init=pretrained", f"init.weights={file}", "init.decoder=orthogonal")
+    network = prepare(configure(*protocol, *narrow, *choices)).build_network()
+    assert_equal(network.encoder.state_dict(), load_file(file))
+    scratch = prepare(configure(*protocol, *narrow, "init=orthogonal")).build_network()
+    assert_equal(network.decoder.state_dict(), scratch.decoder.state_dict())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("intensity", [(ZSCORE,), (MINMAX,), (ZSCORE, MINMAX)])
+@pytest.mark.parametrize(("context", "copies"), [(0, 1), (0, 3), (1, 1), (2, 2)])
+def test_a_slice_excites_the_encoder_as_the_same_grey_photograph_did(
+    intensity, context, copies, pretraining
+):
+    file = pretraining.kept_encoders()[-1]
+    init = PRETRAINED | {"weights": str(file)}
+    spec = NetworkSpec.from_keywords({"depth": 3, "channels": 4, "stem": "conv", "init": init})
+    original = build_encoder(spec, 3).eval()
+    original.load_state_dict(load_file(file))
+    plan = plan_of(*intensity, context=context, repeat_channels=copies)
+    network = build_network(spec, plan, 0)
+    transfer(load_pretrained(spec), network, spec, plan)
+
+    pictures = torch.rand(2, 2 * context + 1, 1, 16, 16)
+    standard = (pictures - GREY_MEAN) / GREY_STD
+    stacks = torch.cat([standard if one == ZSCORE else pictures for one in intensity], 2)
+    found = features(network, stacks.flatten(1, 2).repeat(1, copies, 1, 1))
+    expected = original(standard[:, context].repeat(1, 3, 1, 1))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_ct_windows_and_neighbours_carry_over_through_two_generations():
+    windows = [(-125, 275), (-500, 500), (-200, 300)]
+    plans = [
+        plan_of(Intensity(method="window", window_hu=window), context=context)
+        for window, context in zip(windows, (1, 2, 1), strict=True)
+    ]
+    hounsfield = torch.empty(2, 5, 16, 16).uniform_(-125, 275)
+    inputs = [(hounsfield - low) / (high - low) for low, high in windows]
+    first = build_network(NetworkSpec.from_keywords(SMALL), plans[0], 0)
+    second = handed_on(first, plans[0], plans[1])
+    third = handed_on(second, plans[1], plans[2])
+    expected = features(first, inputs[0][:, 1:4])
+    torch.testing.assert_close(features(second, inputs[1]), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(features(third, inputs[2][:, 1:4]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_frozen_encoder_stays_as_saved_and_the_run_loads_without_the_file(
+    protocol, narrow, pretraining, tmp_path
+):
+    file = shutil.copy(pretraining.encoders / "epoch005.safetensors", tmp_path)
+    choices = ("init=pretrained", f"init.weights={file}", "init.freeze=true")
+    run = segexp.fit(*protocol, *narrow, *choices, "trainer.validations=2")
+    assert_equal(encoder_of(run), load_file(file))
+    summary = run.read_summary()
+    assert summary.parameters.frozen > 0
+    assert dict(summary.pretraining) == {
+        "epoch": 5,
+        "images_seen": 640,
+        "top1": read_kept(file).top1,
+    }
+    (tmp_path / "epoch005.safetensors").unlink()
+    assert segexp.load_run(run.path).network.rescale.scale[0] == pytest.approx(1 / GREY_STD)
+
+
+def test_the_encoder_learning_rate_scales_the_encoders_step_alone(protocol, narrow, pretraining):
+    choices = ("init=pretrained", f"init.weights={pretraining.path}", "trainer.max_steps=1")
+    full, tenth = (
+        segexp.fit(*protocol, *narrow, *choices, f"init.encoder_lr_scale={scale}")
+        for scale in (1, 0.1)
+    )
+    name = "levels.0.entry.0.weight"
+    start = load_file(pretraining.kept_encoders()[-1])[name]
+    moves = [encoder_of(run)[name] - start for run in (full, tenth)]
+    assert moves[1].norm() / moves[0].norm() == pytest.approx(0.1, rel=0.02)
+    heads = [
+        network_weights(read_checkpoint(r.checkpoint))["head.conv.weight"] for r in (full, tenth)
+    ]
+    assert torch.equal(*heads)
+
+
+def test_the_key_follows_the_weights_and_not_their_path(protocol, narrow, pretraining, tmp_path):
+    def key(file):
+        spec = configure(*protocol, *narrow, "init=pretrained", f"init.weights={file}")
+        return prepare(spec).folder.path.name
+
+    first, second = pretraining.kept_encoders()[:2]
+    copy = tmp_path / "weights.safetensors"
+    assert key(shutil.copy(first, copy)) == key(first)
+    assert key(shutil.copy(second, copy)) != key(first)
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ("model.channels=8", r"levels.0.entry.0 \(4x3x3x3 there, 8x3x3x3 here\).*\n.*=\[4,8,16\]"),
+        ("model.depth=4", r"levels.3.blocks.0.branch.0 \(absent there"),
+        ("model.depth=2", r"levels.2.blocks.0.branch.0 \(16x8x3x3 there, absent here"),
+        ("downsampling=avgpool", "trained with downsampling=maxpool"),
+        ("model.activation=gelu", "trained with model.activation=relu"),
+    ],
+)
+def test_weights_of_another_variant_are_refused(choice, message, protocol, narrow, pretraining):
+    weights = f"init.weights={pretraining.path}"
+    with pytest.raises(UserError, match=message):
+        prepare(configure(*protocol, *narrow, "init=pretrained", weights, choice))
+
+
+def test_files_that_are_not_encoders_are_refused(pretraining, tmp_path):
+    (tmp_path / "cut").write_bytes(pretraining.kept_encoders()[0].read_bytes()[:-9])
+    save_file({"weight": torch.ones(1)}, tmp_path / "foreign")
+    faults = {
+        tmp_path / "cut": "is damaged",
+        tmp_path / "foreign": "not an encoder file",
+        pretraining.checkpoint: "not an encoder file",
+        tmp_path / "absent": "Cannot read",
+        tmp_path: "not a run folder",
+    }
+    for path, message in faults.items():
+        with pytest.raises(UserError, match=message):
+            load_pretrained(
+                NetworkSpec.from_keywords({"init": PRETRAINED | {"weights": str(path)}})
+            )
+
+
+def test_a_run_gives_its_encoder_unless_it_trained_on_held_out_patients(
+    protocol, narrow, segmentation
+):
+    choices = (*protocol, *narrow, "init=pretrained")
+    job = prepare(configure(*choices, f"init.weights={segmentation.path}"))
+    assert_equal(job.build_network().encoder.state_dict(), encoder_of(segmentation))
+    assert job.pretrained.record.images_seen == 40
+    with pytest.raises(UserError, match=r"trained on case\d+.* val patients"):
+        prepare(configure(*choices, f"init.weights={segmentation.path}", "data.fold=1"))
+
+
+def test_what_an_earlier_generation_trained_on_still_counts(
+    protocol, narrow, segmentation, tmp_path
+):
+    patients = segmentation.read_summary().data.patients
+    train, val = patients["train"], patients["val"]
+
+    def choices(source, split):
+        (tmp_path / "split.yaml").write_text(str(split))
+        weights = (f"init.weights={source.path}", f"data.split={tmp_path / 'split.yaml'}")
+        return (*protocol, *narrow, "init=pretrained", *weights)
+
+    child = segexp.fit(*choices(segmentation, {"train": val[:1], "val": val[1:2]}))
+    with pytest.raises(UserError, match=f"trained on {train[0]}, .* test patients"):
+        prepare(configure(*choices(child, {"train": val[:1], "val": val[1:], "test": train[:1]})))
