@@ -19,6 +19,8 @@ defaults:
   - trainer: single
   - logger: wandb
   - experiment: null
+  - override hydra/sweeper: study
+  - override hydra/launcher: local
 
 data:
   foreground_share: 0.85

@@ -168,6 +168,10 @@ class RunFolder:
         return self.path / "run.log"
 
     @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
     def encoders(self) -> Path:
         return self.path / "encoders"
 

@@ -11,24 +11,20 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from segexp.cli.verb import described_options, load_env
 from segexp.errors import UserError, unknown_name
 from segexp.files import bundled
 from segexp.specs.base import Spec
-from segexp.specs.naming import with_names
+from segexp.specs.naming import plain_values, quote_text, with_names
 from segexp.specs.train import TrainSpec
 
 if TYPE_CHECKING:
     from segexp.runs import RunFolder
 
 CONF = bundled("conf")
-
-# Hydra's grammar refuses accents and brackets, and splits at commas; these are taken as typed.
-_TEXT_KEYS = {"data.root", "data.patient_pattern", "output_dir", "study", "variant"}
-_SWEEPABLE_TEXT_KEYS = {"data.split", "init.weights", "sweeps"}
 
 
 def register_defaults(name: str, kind: type[Spec]) -> None:
@@ -39,20 +35,6 @@ def register_defaults(name: str, kind: type[Spec]) -> None:
 register_defaults("train_defaults", TrainSpec)
 OmegaConf.register_new_resolver("if", lambda test, then, otherwise: then if test else otherwise)
 OmegaConf.register_new_resolver("equal", lambda first, second: first == second)
-
-
-def quote_text(argument: str) -> str:
-    key, _, value = argument.partition("=")
-    if key not in _TEXT_KEYS | _SWEEPABLE_TEXT_KEYS or value == "null" or value[:1] in "'\"":
-        return argument
-    whole = key in _TEXT_KEYS or Path(value).exists()
-    values = [text.replace("${", r"\${") for text in ([value] if whole else value.split(","))]
-    return f"{key}={','.join(QuotedString(text, Quote.single).with_quotes() for text in values)}"
-
-
-def plain_values(config: DictConfig) -> dict[str, Any]:
-    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return {key: value for key, value in values.items() if key != "hydra"}
 
 
 def compose_values(

@@ -9,11 +9,11 @@ from omegaconf import DictConfig
 from rich import box
 from rich.table import Table
 
-from segexp.cli.compose import plain_values, register_defaults
+from segexp.cli.compose import register_defaults
 from segexp.cli.display import console, progress_bar
 from segexp.cli.training import FAILED_RUN, run_hydra
 from segexp.errors import UserError
-from segexp.specs.naming import with_names
+from segexp.specs.naming import plain_values, with_names
 from segexp.specs.pretrain import SEGMENTATION_ONLY, PretrainSpec
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 from unittest.mock import patch
 
@@ -10,28 +11,65 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from segexp.cli.compose import CONF, explaining_mistakes, plain_values, quote_text
+from segexp.cli.compose import CONF, explaining_mistakes
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
+from segexp.errors import UserError
 from segexp.runs import Summary
 from segexp.specs.base import Spec
-from segexp.specs.naming import with_names
+from segexp.specs.naming import plain_values, quote_text, with_names
 from segexp.specs.train import TrainSpec
 
-FAILED_RUN = 3
+CRASHED_RUN, FAILED_RUN = 1, 3  # the second has collapsed or diverged
+TYPED: ContextVar[Sequence[str]] = ContextVar("arguments")  # for the study's record
 
 # The run folder is the only output, and messages are ours.
 _NO_HYDRA_OUTPUT = (
     "hydra.run.dir=.",
+    "hydra.sweep.dir=${output_dir}",
+    "hydra.sweep.subdir=.",
     "hydra.output_subdir=null",
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 )
+_MULTIRUN = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
+_DRY_RUN = {"--dry-run", "dry_run=true"}
+
+
+class Unfinished(Exception):
+    """Carries a study's exit code past Hydra, which drops what a sweeper returns."""
 
 
 def train_from_arguments(arguments: Sequence[str]) -> int:
-    summaries = []
-    run_hydra(arguments, lambda config: summaries.append(train_one(spec_of(config))))
-    return FAILED_RUN if any(summary.status != "finished" for summary in summaries) else 0
+    statuses = []
+
+    def task(config: DictConfig) -> float:
+        """Returns what a search maximises."""
+        summary = train_one(spec_of(config))
+        statuses.append(summary.status)
+        return (summary.scores["val"].mean_dice if "val" in summary.scores else None) or 0.0
+
+    TYPED.set(arguments)
+    try:
+        run_hydra(_for_the_sweeper(arguments), task)
+    except Unfinished as ending:
+        return ending.args[0]
+    return 0 if set(statuses) <= {"finished"} else FAILED_RUN
+
+
+def _for_the_sweeper(arguments: Sequence[str]) -> list[str]:
+    """`sweeps=` and `--dry-run` are short for the sweeper's options."""
+    passed = []
+    for argument in arguments:
+        key, _, files = quote_text(argument).lstrip("+").partition("=")
+        if argument in _DRY_RUN:
+            passed += ["--multirun", "hydra.sweeper.dry_run=true"]
+        elif key != "sweeps":
+            passed.append(argument)
+        elif set(arguments) & (_MULTIRUN | _DRY_RUN):
+            passed.append(f"hydra.sweeper.files=[{files}]")
+        else:
+            raise UserError(f"{argument} is a study of several runs. Add -m.")
+    return passed
 
 
 def run_hydra(

@@ -1,8 +1,11 @@
-"""A run's variant name and axes, from the choices on its command line."""
+"""Reading overrides: which are text, and the variant name and axes that they give a run."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf
 
 from segexp.specs.base import AxisValue
 
@@ -13,6 +16,23 @@ _NOT_CHOICES = (
 )
 _TRAINER_CHOICES = ("trainer.max_steps", "trainer.max_epochs", "trainer.precision")
 _PATH_KEYS = ("init.weights", "data.split")
+# Hydra's grammar refuses accents and brackets, and splits at commas; these are taken as typed.
+_TEXT_KEYS = {"data.root", "data.patient_pattern", "output_dir", "study", "variant"}
+_SWEEPABLE_TEXT_KEYS = {"data.split", "init.weights", "sweeps"}
+
+
+def quote_text(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    if key not in _TEXT_KEYS | _SWEEPABLE_TEXT_KEYS or value == "null" or value[:1] in "'\"":
+        return argument
+    whole = key in _TEXT_KEYS or Path(value).exists()
+    values = [text.replace("${", r"\${") for text in ([value] if whole else value.split(","))]
+    return f"{key}={','.join(QuotedString(text, Quote.single).with_quotes() for text in values)}"
+
+
+def plain_values(config: DictConfig) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return {key: value for key, value in values.items() if key != "hydra"}
 
 
 def is_choice(key: str) -> bool:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def claiming(folder: RunFolder, spec: JobSpec) -> Iterator[None]:
     """Hold the folder. The lock goes with the process, however that ends."""
-    lock = FileLock(folder.path / ".lock")
+    lock = FileLock(folder.lock)
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -99,9 +99,9 @@ class Job:
         return network
 
 
-def prepare(spec: TrainSpec) -> Job:
+def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     """Raise now whatever would stop the run later."""
-    job = Job(spec, open_dataset(spec.data))
+    job = Job(spec, dataset or open_dataset(spec.data))
     job.dataset.require("train")
     if spec.test:
         job.dataset.require("test")

@@ -29,6 +29,13 @@ def scoring_record(job: Job) -> dict[str, Any]:
     return record
 
 
+def is_done(job: Job) -> bool:
+    """Trained, and scored at least as the job asks."""
+    if not job.folder.summary.exists():
+        return False
+    return scoring_record(job).items() <= job.folder.read_summary().scoring.items()
+
+
 def write_results(job: Job, hardware: Hardware) -> Summary:
     spec, dataset, folder = job.spec, job.dataset, job.folder
     checkpoint = read_checkpoint(folder.checkpoint)

@@ -15,7 +15,7 @@ from segexp.training.fitting import claiming, fit
 from segexp.training.gradients import GradientRecorder
 from segexp.training.job import Job
 from segexp.training.monitor import Monitor, OnProgress
-from segexp.training.results import scoring_record, write_results
+from segexp.training.results import is_done, write_results
 from segexp.training.segmentation import Segmentation, SliceDataModule
 from segexp.training.tracked import open_tracker, track_results
 
@@ -40,13 +40,6 @@ def run(job: Job, on_progress: OnProgress = lambda *_: None) -> Summary:
             summary = write_results(job, hardware)
             track_results(tracker, job, summary)
     return summary
-
-
-def is_done(job: Job) -> bool:
-    """Trained, and scored at least as the job asks."""
-    if not job.folder.summary.exists():
-        return False
-    return scoring_record(job).items() <= job.folder.read_summary().scoring.items()
 
 
 def train(job: Job, hardware: Hardware, tracker: Tracker, on_progress: OnProgress) -> None:

@@ -1,0 +1,47 @@
+"""What a study will cost, for a dry run."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from segexp.models.build import count_parameters, training_flops_per_slice
+from segexp.models.hardware import Hardware
+from segexp.training.job import Job
+
+_TIMED_SECONDS = 0.2
+_CPU_SLICES = 2  # a large network's whole batch would take a minute
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int
+    flops_per_step: float
+    seconds_per_step: float
+
+
+def measure_cost(job: Job) -> Cost:
+    """Times the network's forward and backward pass on this machine, on noise."""
+    trainer, plan, batch_size = job.spec.trainer, job.dataset.plan, job.dataset.batch_size
+    hardware = Hardware.choose("cpu" if trainer.accelerator == "cpu" else "auto", trainer.precision)
+    network = job.build_network()
+    flops = batch_size * training_flops_per_slice(network, plan)
+    layout = {"device": hardware.device, "memory_format": torch.channels_last}
+    slices = _CPU_SLICES if hardware.device.type == "cpu" else batch_size
+    images = torch.randn(slices, plan.in_channels, *plan.patch_size).to(**layout)  # type: ignore[call-overload]
+    network.to(**layout)  # type: ignore[call-overload]
+
+    def timed_step() -> float:
+        start = time.perf_counter()
+        with hardware.autocast():
+            loss = network(images).float().square().mean()
+        loss.backward()
+        loss.item()  # waits for the GPU
+        return time.perf_counter() - start
+
+    timed_step()
+    times = [timed_step()]
+    while sum(times) < _TIMED_SECONDS:
+        times.append(timed_step())
+    seconds = min(times) * batch_size / slices / trainer.world_size
+    return Cost(count_parameters(network)["trainable"], flops, seconds)
