@@ -10,21 +10,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.analysis.filters import EACH_KERNEL, WHOLE_LAYER, made_uniform
+from segexp.analysis.filters import EACH_KERNEL
 from segexp.analysis.overlap import dice, shared_pixels
 from segexp.analysis.subject import Subject
 from segexp.data.grid import Grid
 from segexp.inference.scoring import LabelledScan
-from segexp.models.anatomy import Layer
+from segexp.models.anatomy import Convolution, Layer
 from segexp.models.laterals import NoLateral
 from segexp.models.layers import UniformConv2d, fixable_layers
 from segexp.models.unet import UNet
 
-_BUDGET_FLOPS, _FEWEST_CASES = 4e12, 2
+_BUDGET_FLOPS = 4e12
 _THESIS_LAYERS = 4  # so many are always tried as fixed layers; more only while they cost nothing
 _BELOW, _LATERAL = 0, 1  # a decoder level's arguments
+_PIXELS = (0, 2, 3)
 
 Inlet = tuple[nn.Module, int]
 
@@ -65,7 +67,7 @@ def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ab
         untouched.mean().mean(),
         {level: loss_with(_constant(inlet, means)) for level, inlet in below.items()},
         {level: loss_with(_constant(inlet, means)) for level, inlet in lateral.items()},
-        {layer: loss_with(_uniform([layer.module], EACH_KERNEL)) for layer in layers},
+        {layer: loss_with(_uniform_kernels(layer.module)) for layer in layers},
         dict(_fixed_losses(subject, loss_with, margin)),
     )
 
@@ -78,7 +80,7 @@ def _fixed_losses(
         return
     convs = list(fixable_layers(network.encoder).values())
     for count in range(model.uniform_layers + 1, len(convs) + 1):
-        loss = loss_with(_uniform(convs[:count], WHOLE_LAYER))
+        loss = loss_with(_one_filter_each(convs[model.uniform_layers : count]))
         yield count, loss
         if count >= _THESIS_LAYERS and not loss.dice <= margin:
             return
@@ -88,7 +90,7 @@ def _affordable_cases(subject: Subject, passes: int) -> int:
     plan, image = subject.segmenter.plan, subject.read(subject.cases[0]).image
     patches = image.shape[0] * math.prod(Grid.of(image, plan).final) / math.prod(plan.patch_size)
     flops = passes * patches * subject.flops_per_patch / 3  # a forward pass is a third
-    return subject.affordable(_BUDGET_FLOPS, flops, _FEWEST_CASES, len(subject.cases))
+    return subject.affordable(_BUDGET_FLOPS, flops, len(subject.cases))
 
 
 def _scores(subject: Subject, scans: Sequence[LabelledScan]) -> pd.DataFrame:
@@ -144,10 +146,28 @@ def _constant(inlet: Inlet, means: dict[Inlet, list[Tensor]]) -> AbstractContext
 
 
 @contextmanager
-def _uniform(convs: Sequence[Any], axes: tuple[int, ...]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for conv in convs:
-            weight = conv.weight.data
-            undo.callback(weight.copy_, weight.clone())
-            weight.copy_(made_uniform(weight, axes))
+def _uniform_kernels(conv: Convolution) -> Iterator[None]:
+    weight, learned = conv.weight.data, conv.weight.data.clone()
+    weight.copy_(learned.mean(EACH_KERNEL, keepdim=True))
+    try:
         yield
+    finally:
+        weight.copy_(learned)
+
+
+@contextmanager
+def _one_filter_each(convs: Sequence[nn.Conv2d]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for conv in convs:
+            hooks.enter_context(conv.register_forward_hook(_nearest_uniform_output))
+        yield
+
+
+def _nearest_uniform_output(conv: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """A fixed uniform layer's output, with the gain and offset for each channel that best imitate
+    the learned one. Training would find those, in the norm or the layer that follows."""
+    total = inputs[0].float().sum(1, keepdim=True)
+    box = F.avg_pool2d(total, 3, conv.stride, padding=1)
+    box = box - box.mean()
+    gain = (output * box).mean(_PIXELS, keepdim=True) / box.square().mean().clamp(min=1e-30)
+    return torch.empty_like(output).copy_(gain * box + output.mean(_PIXELS, keepdim=True))

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -128,13 +129,10 @@ def with_sizes(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     slices = pd.concat(frames, ignore_index=True)
     in_mm = slices["true_mm2"].notna().all()
     areas, unit = (slices["true_mm2"], "mm²") if in_mm else (slices["true_px"], "px")
-    edges = (
-        np.unique(np.ceil(np.quantile(areas[areas > 0], [0.25, 0.5, 0.75, 1])))
-        if areas.any()
-        else []
-    )
-    names = [ABSENT, *(f"up to {edge:,.0f} {unit}" for edge in edges)]
-    return slices.assign(size=pd.cut(areas, [-1, 0, *edges], labels=names))
+    quartiles = areas[areas > 0].quantile([0.25, 0.5, 0.75, 1]).dropna()
+    edges = [0, *np.unique(np.ceil(quartiles))]
+    names = [ABSENT, *(f"{low:,.0f} to {high:,.0f} {unit}" for low, high in pairwise(edges))]
+    return slices.assign(size=pd.cut(areas, [-1, *edges], labels=names))
 
 
 def _scored(slices: pd.DataFrame, columns: list[str]) -> pd.DataFrame:

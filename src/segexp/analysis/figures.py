@@ -125,7 +125,7 @@ def disagreement(found: Disagreement) -> Figure:
         for index, (name, label) in enumerate(series.items()):
             panel.plot(rows[column].astype(str), rows[name], label=label, **series_style(index))
         panel.set(ylabel="Dice", title=f"By {column}")
-        panel.set_xticks(range(len(rows)), rows[column], rotation=30, ha="right")
+        panel.set_xticks(range(len(rows)), rows[column], rotation=30, ha="right", size=7)
     figure.legend(*groups[0].get_legend_handles_labels(), loc="outside lower right", ncols=3)
     return figure
 

@@ -28,11 +28,6 @@ class Similarity:
         return "smoother" if self.value > high else "sharper" if self.value < low else "alike"
 
 
-def made_uniform(weight: Tensor, axes: tuple[int, ...]) -> Tensor:
-    """The nearest weight that is constant along these axes."""
-    return weight.mean(axes, keepdim=True).expand_as(weight)
-
-
 @torch.no_grad()
 def similarity(weight: Tensor, axes: tuple[int, ...] = EACH_KERNEL) -> Similarity:
     cells = math.prod(weight.shape[axis] for axis in axes)

@@ -28,7 +28,7 @@ class Gradients:
 def measure_gradients(subject: Subject, batches: int | None = None) -> Gradients:
     segmenter, hardware = subject.segmenter, subject.segmenter.hardware
     flops_per_batch = subject.flops_per_patch * subject.dataset.batch_size
-    batches = batches or subject.affordable(_BUDGET_FLOPS, flops_per_batch, 1, _MOST_BATCHES)
+    batches = batches or subject.affordable(_BUDGET_FLOPS, flops_per_batch, _MOST_BATCHES)
     data = SliceDataModule(Job(segmenter.spec, subject.dataset))
     data.place_on(hardware.device)
     # A copy, because a training pass moves the statistics of batch norms.

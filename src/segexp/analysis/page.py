@@ -46,10 +46,13 @@ def write_analysis(spec: AnalyzeSpec, overrides_for: OverridesFor) -> tuple[Path
     runs = [examine(subject, seen, spec, letter) for subject, seen, letter in views]
     page = SavingPage(" against ".join(run.subject.title for run in runs), "Analysis", folder)
     page.warnings(wording.caveats(runs))
-    found = [line for run in runs for line in _add_suggestion(page, run, spec, overrides_for)]
+    found = []
     if spec.other:
         log.info("Comparing the predictions ...")
         found.append(_add_disagreement(page, compare_runs(first, second)))
+        page.section("What could be cut")
+    for run in runs:
+        found += _add_suggestion(page, run, spec, overrides_for)
     _add_levels(page, runs, spec)
     _add_gradients(page, runs)
     _add_filters(page, runs)

@@ -55,10 +55,10 @@ class Subject:
     def read(self, case: Case) -> LabelledScan:
         return read_scan(self.dataset, case, self.segmenter.plan)
 
-    def affordable(self, cpu_flops: float, flops_each: float, fewest: int, most: int) -> int:
+    def affordable(self, cpu_flops: float, flops_each: float, most: int) -> int:
         """How many pieces of work fit a budget. It counts FLOPs, so that reruns agree."""
         on_gpu = self.segmenter.hardware.device.type == "cuda"
-        return int(np.clip(cpu_flops * (_GPU_SPEEDUP if on_gpu else 1) // flops_each, fewest, most))
+        return int(np.clip(cpu_flops * (_GPU_SPEEDUP if on_gpu else 1) // flops_each, 1, most))
 
 
 def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:

@@ -11,6 +11,7 @@ from segexp.analysis.ablation import Ablation, Loss
 from segexp.analysis.filters import WHOLE_LAYER, similarity
 from segexp.analysis.flow import Gradients
 from segexp.analysis.subject import Subject
+from segexp.models.anatomy import Layer
 from segexp.models.build import build_network, count_parameters, training_flops_per_slice
 from segexp.models.layers import fixable_layers
 from segexp.models.unet import UNet
@@ -26,6 +27,7 @@ _SHALLOWEST = 2  # with one level there is no U-Net
 @dataclass(frozen=True)
 class Candidate:
     changes: dict[str, Any]  # to `model`; the first is the one that it is about
+    layers: str  # that it removes or fixes
     loss: Loss
     reasons: list[str]  # to think that it is as good; none if the parts are in use
     parameters_saved: int  # trainable ones
@@ -82,23 +84,26 @@ def suggest(
     if not ablation.dice >= LEAST_DICE:
         return Suggestion([], [], "This run has learned too little to show what it needs.")
 
-    def candidate(changes: dict[str, Any], loss: Loss, signs: Mapping[str, bool]) -> Candidate:
+    def candidate(
+        changes: dict[str, Any], layers: list[Layer], loss: Loss, signs: Mapping[str, bool]
+    ) -> Candidate:
+        span = " to ".join(dict.fromkeys([layers[0].label, layers[-1].label]))
         signs = {"costs no Dice": loss.dice <= margin, **signs}
         reasons = [reason for reason, holds in signs.items() if holds]
-        return Candidate(changes, loss, reasons, *_savings(subject, changes))
+        return Candidate(changes, span, loss, reasons, *_savings(subject, changes))
 
-    depths, starved = [], starved_levels(gradients)
+    convs = fixable_layers(network.encoder).values()
+    fixable = [layer for layer in subject.layers if layer.module in convs]
+    depths, fixed, starved = [], [], starved_levels(gradients)
     for depth in range(spec.model.depth - 1, _SHALLOWEST - 1, -1):
-        kept_convs = len(fixable_layers(network.encoder.get_submodule("levels")[:depth]))  # type: ignore[index]
-        dropped = set(range(depth + 1, spec.model.depth + 1))
-        signs = {"gets little gradient": dropped <= starved}
-        changes = _with_depth(spec.model, depth, kept_convs)
-        depths.append(candidate(changes, ablation.levels[depth + 1], signs))
-    fixed, convs = [], list(fixable_layers(network.encoder).values())
+        dropped = [layer for layer in subject.layers if layer.level > depth]
+        signs = {"gets little gradient": all(layer.level in starved for layer in dropped)}
+        changes = _with_depth(spec.model, depth, sum(layer.level <= depth for layer in fixable))
+        depths.append(candidate(changes, dropped, ablation.levels[depth + 1], signs))
     for count, loss in ablation.fixed.items():
-        least = min(similarity(conv.weight, WHOLE_LAYER).value for conv in convs[:count])
+        least = min(similarity(layer.module.weight, WHOLE_LAYER).value for layer in fixable[:count])
         signs = {"is nearly uniform already": least >= UNIFORM_SIMILARITY}
-        fixed.append(candidate({"uniform_layers": count}, loss, signs))
+        fixed.append(candidate({"uniform_layers": count}, fixable[:count], loss, signs))
     obstacle = "" if depths or fixed else "This network has no level to spare or layer to fix."
     return Suggestion(depths, fixed, obstacle)
 

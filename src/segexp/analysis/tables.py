@@ -35,6 +35,7 @@ def _tiny(value: float) -> str:
 # A record's key, to its heading and form on the page. Other keys are for the CSV file only.
 _SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
     "candidate": ("Change", str),
+    "layers": ("Layers", str),
     "evidence": ("Evidence", str),
     "layer": ("Layer", str),
     "name": ("Name", str),
@@ -78,7 +79,7 @@ def table(
 
 def candidates(run: Findings) -> list[Record]:
     return [
-        {"candidate": one.name, "evidence": ", ".join(one.reasons) or "none"}
+        {"candidate": one.name, "layers": one.layers, "evidence": ", ".join(one.reasons) or "none"}
         | _lost(one.loss)
         | {"parameters_saved": one.parameters_saved, "flops_saved_share": one.flops_saved_share}
         for one in (*run.suggestion.depths, *run.suggestion.fixed)

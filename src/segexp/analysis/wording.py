@@ -92,7 +92,7 @@ def advice(run: Findings) -> str:
     if suggestion.promising:
         return f"Worth trying: {' and '.join(options)}."
     return (
-        "Nothing in this network is idle, though retraining may make up for a small cut: "
+        "Each level and early filter is in use, though retraining may make up for a small cut: "
         f"{' or '.join(options)}."
     )
 
@@ -136,7 +136,7 @@ def difference(found: Disagreement) -> str:
         found.by(column).query("true_px > 0").nsmallest(1, "agreement")[column].tolist()
         for column in ("position", "size")
     )
-    where = f" They agree least at the {position[0]}, and on areas {size[0]}." if size else ""
+    where = f" They agree least at the {position[0]}, and on areas of {size[0]}." if size else ""
     return text + where
 
 

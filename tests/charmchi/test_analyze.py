@@ -1,0 +1,193 @@
+"""`analyze` on small trained runs, some with a fault planted in their weights."""
+
+import re
+import shlex
+import shutil
+from html import unescape
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import segexp
+from segexp import analyze
+from segexp.analysis.ablation import ablate
+from segexp.analysis.findings import choose_view, examine
+from segexp.analysis.subject import open_subject
+from segexp.analysis.wording import advice
+from segexp.models.build import count_parameters
+from segexp.models.layers import fixable_layers
+from segexp.runs import RunFolder, read_table
+from segexp.specs.analyze import AnalyzeSpec
+from segexp.training.job import Job
+
+QUICK = AnalyzeSpec(run="", cases=1, batches=1)
+
+
+def subject_of(run):
+    return open_subject(str(run.path), None, "cpu")
+
+
+def findings_of(subject):
+    return examine(subject, choose_view(subject, QUICK), QUICK)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def analysed(trained_run, tmp_path_factory):
+    """The folder that `analyze` writes by default, in a copy of the run with a hostile name."""
+    run = RunFolder(tmp_path_factory.mktemp("it's here") / "run")
+    shutil.copytree(trained_run.path, run.path)
+    summary = run.read_summary().model_copy(update={"variant": "<script>$x$"})
+    run.summary.write_text(summary.model_dump_json())
+    before = contents(run.path)
+    assert analyze.main([f"run={run.path}", "batches=2"]) == 0
+    assert before.items() <= contents(run.path).items()
+    return run.path / "analysis"
+
+
+def test_the_page_holds_all_that_it_shows(analysed):
+    html = (analysed / "analysis.html").read_text()
+    pictures = list((analysed / "figures").rglob("*.png"))
+    assert re.findall(r'src="(.{14})', html) == ["data:image/png"] * len(pictures)
+    assert len(list((analysed / "figures" / "features").iterdir())) == len(
+        read_table(analysed / "tables" / "filters.csv")
+    )
+    assert "<script" not in html
+    assert not re.search(r"[ >]nan[ <%]", html)
+
+
+def test_the_numbers_agree_with_the_run(analysed, trained_run):
+    html = (analysed / "analysis.html").read_text()
+    assert f"it scores {trained_run.read_summary().scores['val'].mean_dice:.3f}" in html
+    weights = segexp.load_run(trained_run.path).network.state_dict()
+    counts = read_table(analysed / "tables" / "histograms.csv").groupby("layer")["count"].sum()
+    for row in read_table(analysed / "tables" / "gradients.csv").to_dict("records"):
+        weight = weights[f"{row['name']}.weight"]
+        assert row["weight_rms"] == pytest.approx(float(weight.square().mean().sqrt()))
+        assert counts[row["layer"]] == 2 * weight.numel()
+    assert "in use" in set(read_table(analysed / "tables" / "levels.csv")["verdict"])
+
+
+def test_the_savings_are_those_of_the_slimmer_network(analysed, trained_run):
+    run = segexp.load_run(trained_run.path)
+    saved = read_table(analysed / "tables" / "candidates.csv").set_index("candidate")
+    for key, value in (("depth", 2), ("uniform_layers", 2)):
+        model = run.spec.model.model_copy(update={key: value})
+        slimmer = segexp.UNet(run.plan.in_channels, 4, run.spec.model_copy(update={"model": model}))
+        counts = [count_parameters(network)["trainable"] for network in (run.network, slimmer)]
+        assert saved.loc[f"model.{key}={value}", "parameters_saved"] == counts[0] - counts[1]
+        assert 0 < saved.loc[f"model.{key}={value}", "flops_saved_share"] < 1
+
+
+def test_the_command_names_a_sweep_that_repeats_the_run(analysed, small_acdc):
+    command = re.search("<pre>(.*)</pre>", (analysed / "analysis.html").read_text())[1]
+    *start, sweep = shlex.split(unescape(command))
+    assert start == ["segexp", "train", "-m"]
+    sweep = yaml.safe_load(Path(sweep.removeprefix("sweeps=")).read_text())
+    assert next(iter(sweep["axes"]["slimming"].values())) == {}
+    assert sweep["fixed"]["data.root"] == str(small_acdc)
+    assert sweep["fixed"]["trainer.max_steps"] == 150
+
+
+def test_the_network_in_memory_is_left_as_it_was(trained_run):
+    subject = subject_of(trained_run)
+    network = subject.segmenter.network
+    before = {name: value.clone() for name, value in network.state_dict().items()}
+    findings_of(subject)
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0, check_stride=True)
+    assert all(parameter.grad is None for parameter in network.parameters())
+    for module in network.modules():
+        assert not (module.training or module._forward_hooks or module._forward_pre_hooks)
+
+
+def test_a_disconnected_level_is_found_dead(tiny, tmp_path, monkeypatch):
+    def disconnected(job, build=Job.build_network):
+        network = build(job)
+        for parameter in network.decoder[0].up.parameters():
+            parameter.requires_grad_(False).zero_()
+        return network
+
+    monkeypatch.setattr(Job, "build_network", disconnected)
+    run = segexp.fit(*tiny, "trainer.max_steps=100", "data.classes=[lv]", f"output_dir={tmp_path}")
+    found = findings_of(subject_of(run))
+    assert found.level_verdicts == {2: "in use", 3: "dead"}
+    assert found.ablation.levels[3].dice == 0
+    for layer, flow in found.gradients.flows.items():
+        assert (flow.near_zero == flow.count) == (layer.level == 3)
+    assert advice(found).startswith("Worth trying: model.depth=2 (")
+
+
+def test_making_a_uniform_layer_uniform_costs_nothing(tiny, tmp_path):
+    options = ("model.uniform_layers=1", "data.classes=[lv]", "trainer.max_steps=100")
+    fixed = subject_of(segexp.fit(*tiny, *options, f"output_dir={tmp_path}"))
+    # The same weights in a network that does not know that they are uniform.
+    segmenter = fixed.segmenter
+    model = segmenter.spec.model.model_copy(update={"uniform_layers": 0})
+    segmenter.spec = segmenter.spec.model_copy(update={"model": model})
+    name, layer = next(iter(fixable_layers(segmenter.network.encoder).items()))
+    dense = torch.nn.Conv2d(layer.in_channels, layer.out_channels, 3, padding=1, bias=False)
+    dense.load_state_dict(layer.state_dict())
+    segmenter.network.encoder.set_submodule(name, dense)
+
+    found = findings_of(fixed)
+    planted = next(layer for layer in fixed.layers if layer.module is dense)
+    assert found.ablation.layers[planted].dice == pytest.approx(0, abs=1e-3)
+    assert found.ablation.fixed[1].dice == pytest.approx(0, abs=1e-3)
+    assert found.suggestion.fixed[0].reasons == ["costs no Dice", "is nearly uniform already"]
+    assert "model.uniform_layers=" in advice(found)
+
+
+def test_more_cases_than_there_are_takes_all(trained_run):
+    subject = subject_of(trained_run)
+    assert len(ablate(subject, 0.01, 99).cases) == len(subject.dataset.cases("val"))
+
+
+def test_two_runs_that_differ_in_depth_and_classes(trained_run, tiny, small_acdc, tmp_path, capsys):
+    moved = shutil.copytree(small_acdc, tmp_path / "data")
+    options = ("model.depth=2", "data.classes=[lv]", "trainer.record_gradients=true")
+    other = segexp.fit(*tiny, *options, f"data.root={moved}", "trainer.max_steps=60")
+    moved = moved.rename(tmp_path / "moved")
+    arguments = [f"run={trained_run.path}", f"other={other.path}", "output=out", "batches=1"]
+    assert analyze.main(arguments) == 2
+    assert "Give data_root=" in capsys.readouterr().err
+
+    assert analyze.main([*arguments, f"data_root={moved}", "cases=1", "slice=0"]) == 0
+    cases = read_table(Path("out/tables/disagreement_by_case.csv")).set_index("case")
+    for run, column in ((trained_run, "dice_a"), (other, "dice_b")):
+        scored = read_table(run.cases).query("split == 'val' and `class` == 'lv'").set_index("case")
+        assert cases[column].to_dict() == pytest.approx(scored["dice"].to_dict())
+    html = Path("out/analysis.html").read_text()
+    captions = re.findall(r"<figcaption>Run (.): L\d+, (\w+ level \d)", html)
+    assert captions[:2] == [("A", "encoder level 1"), ("B", "encoder level 1")]
+    assert ("A", "encoder level 3") in captions
+    assert ("B", "encoder level 3") not in captions
+    for name in ("differences", "failures", "recorded-b"):
+        assert Path(f"out/figures/{name}.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("case=nobody", "no case 'nobody'"),
+        ("slice=400", "has slices 0 to"),
+        ("other=nowhere", "not a run folder"),
+        ("cases=0", "cases='0'"),
+        ("output=file/below", "Cannot write"),
+        ("data_root=relabelled", "does not hold the cases"),
+    ],
+)
+def test_mistakes(trained_run, small_acdc, option, message, capsys):
+    Path("file").touch()
+    if option == "data_root=relabelled":
+        shutil.copytree(small_acdc, "relabelled")
+        for path in Path("relabelled/training").glob("patient*"):
+            first, second = sorted(path.glob("*_gt.nii.gz"))
+            shutil.copy(second, first)
+    assert analyze.main([f"run={trained_run.path}", "output=out", option]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()

@@ -1,0 +1,83 @@
+"""Fixed layers and recorded gradients, through whole runs."""
+
+import pytest
+import torch
+
+import segexp
+from segexp.cli.compose import configure
+from segexp.models.layers import UniformConv2d
+from segexp.reporting.tracking import Tracker
+from segexp.runs import read_table
+from segexp.training.job import prepare
+from segexp.training.run import run
+
+
+class Interrupted(Exception):
+    pass
+
+
+def train_in_two_sittings(*overrides):
+    def interrupt(step, *_):
+        if step == 10:
+            raise Interrupted
+
+    job = prepare(configure(*overrides, "trainer.max_steps=12", "trainer.checkpoint_seconds=0"))
+    with pytest.raises(Interrupted):
+        run(job, interrupt)
+    assert job.folder.checkpoint.exists()
+    run(job)
+    return job.folder
+
+
+def weights(folder):
+    return segexp.load_run(folder.path).network.state_dict()
+
+
+@pytest.mark.parametrize("optim", ["sgd", "adamw", "muon"])
+def test_fixed_layers_survive_weight_decay_and_a_resume(tiny, optim):
+    options = ("model.uniform_layers=2", "model.norm=none", "optim.weight_decay=0.5")
+    folder = train_in_two_sittings(*tiny, *options, f"optim={optim}", "optim.lr=1e-3")
+    layers = segexp.load_run(folder.path).network.modules()
+    fixed = [layer for layer in layers if isinstance(layer, UniformConv2d)]
+    assert len(fixed) == 2
+    for layer in fixed:
+        assert (layer.weight == 1 / (9 * layer.in_channels)).all()
+        assert not layer.bias.any()
+
+
+def test_recording_gradients_changes_no_weight_and_resumes(tiny, monkeypatch):
+    logged = []
+    monkeypatch.setattr(Tracker, "log", lambda _, *sent: logged.append(sent))
+    options = (*tiny, "trainer.max_steps=12", "model.dropout=0.1")
+    plain = segexp.fit(*options, "output_dir=plain")
+    whole = segexp.fit(*options, "trainer.record_gradients=true", "output_dir=whole")
+    values, histograms = [sent for sent in logged if len(sent) == 2][-1]
+    resumed = train_in_two_sittings(*options, "trainer.record_gradients=true")
+
+    torch.testing.assert_close(weights(whole), weights(plain), rtol=0, atol=0)
+    assert not plain.gradients.exists()
+    recorded = read_table(whole.gradients)
+    assert list(recorded["step"].unique()) == list(range(1, 13))
+    assert (recorded["gradient_rms"] > 0).all()
+    assert recorded["gradient_rms"].is_unique  # each step's own, and not the first one's again
+    again = read_table(resumed.gradients)
+    assert again[["step", "layer"]].equals(recorded[["step", "layer"]])
+    assert list(again["gradient_rms"]) == pytest.approx(list(recorded["gradient_rms"]))
+    last = recorded.query("step == 12").set_index("layer")
+    assert values["gradients/near_zero_share/L2"] == pytest.approx(
+        last.loc["L2", "near_zero_share"]
+    )
+    assert values["gradients/gradient_to_weight/level_3"] > 0
+    assert len(histograms) == len(last)
+
+
+def test_the_protocol_scores_with_and_without_the_largest_component(small_acdc):
+    options = ("model=charmchi_shallow", "model.channels=4", "data.crop=64", "logger=none")
+    folder = segexp.fit(
+        "experiment=charmchi2018", f"data.root={small_acdc}", *options, "trainer.max_steps=2"
+    )
+    scores = folder.read_summary().scores["val"]
+    assert list(scores.per_class) == ["lv"]
+    assert set(scores.protocols) == {"slicewise", "largest", "largest_slicewise"}
+    everything, largest = read_table(folder.cases), read_table(folder.path / "cases-largest.csv")
+    assert (largest["volume_pred_ml"] < everything["volume_pred_ml"]).all()
