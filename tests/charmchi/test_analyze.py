@@ -12,7 +12,6 @@ import yaml
 
 import segexp
 from segexp import analyze
-from segexp.analysis.ablation import ablate
 from segexp.analysis.findings import choose_view, examine
 from segexp.analysis.subject import open_subject
 from segexp.analysis.wording import advice
@@ -23,6 +22,7 @@ from segexp.specs.analyze import AnalyzeSpec
 from segexp.training.job import Job
 
 QUICK = AnalyzeSpec(run="", cases=1, batches=1)
+EASY = ("data.classes=[lv]", "data.batch_size=8")
 
 
 def subject_of(run):
@@ -113,7 +113,7 @@ def test_a_disconnected_level_is_found_dead(tiny, tmp_path, monkeypatch):
         return network
 
     monkeypatch.setattr(Job, "build_network", disconnected)
-    run = segexp.fit(*tiny, "trainer.max_steps=100", "data.classes=[lv]", f"output_dir={tmp_path}")
+    run = segexp.fit(*tiny, "trainer.max_steps=100", *EASY, f"output_dir={tmp_path}")
     found = findings_of(subject_of(run))
     assert found.level_verdicts == {2: "in use", 3: "dead"}
     assert found.ablation.levels[3].dice == 0
@@ -123,7 +123,7 @@ def test_a_disconnected_level_is_found_dead(tiny, tmp_path, monkeypatch):
 
 
 def test_making_a_uniform_layer_uniform_costs_nothing(tiny, tmp_path):
-    options = ("model.uniform_layers=1", "data.classes=[lv]", "trainer.max_steps=100")
+    options = ("model.uniform_layers=1", *EASY, "trainer.max_steps=100")
     fixed = subject_of(segexp.fit(*tiny, *options, f"output_dir={tmp_path}"))
     # The same weights in a network that does not know that they are uniform.
     segmenter = fixed.segmenter
@@ -142,21 +142,25 @@ def test_making_a_uniform_layer_uniform_costs_nothing(tiny, tmp_path):
     assert "model.uniform_layers=" in advice(found)
 
 
-def test_more_cases_than_there_are_takes_all(trained_run):
-    subject = subject_of(trained_run)
-    assert len(ablate(subject, 0.01, 99).cases) == len(subject.dataset.cases("val"))
+def test_a_reference_network_that_learned_nothing_gets_a_reduced_page(tiny, capsys):
+    options = [option for option in tiny if not option.startswith("optim")]
+    run = segexp.fit(*options, "model=dynunet", "data.fold=all", "trainer.max_steps=1")
+    assert analyze.main([f"run={run.path.parent}", "cases=1", "batches=1"]) == 0
+    assert "No suggestion. The depth and layers of dynunet" in capsys.readouterr().out
+    assert "Dice is on training cases" in (run.path / "analysis" / "analysis.html").read_text()
+    assert list(read_table(run.path / "analysis" / "tables" / "levels.csv")["level"]) == [1, 2, 3]
 
 
 def test_two_runs_that_differ_in_depth_and_classes(trained_run, tiny, small_acdc, tmp_path, capsys):
     moved = shutil.copytree(small_acdc, tmp_path / "data")
-    options = ("model.depth=2", "data.classes=[lv]", "trainer.record_gradients=true")
+    options = ("model.depth=2", *EASY, "trainer.record_gradients=true")
     other = segexp.fit(*tiny, *options, f"data.root={moved}", "trainer.max_steps=60")
     moved = moved.rename(tmp_path / "moved")
     arguments = [f"run={trained_run.path}", f"other={other.path}", "output=out", "batches=1"]
     assert analyze.main(arguments) == 2
     assert "Give data_root=" in capsys.readouterr().err
 
-    assert analyze.main([*arguments, f"data_root={moved}", "cases=1", "slice=0"]) == 0
+    assert analyze.main([*arguments, f"data_root={moved}", "cases=99", "slice=0"]) == 0
     cases = read_table(Path("out/tables/disagreement_by_case.csv")).set_index("case")
     for run, column in ((trained_run, "dice_a"), (other, "dice_b")):
         scored = read_table(run.cases).query("split == 'val' and `class` == 'lv'").set_index("case")

@@ -5,11 +5,14 @@ import torch
 
 import segexp
 from segexp.cli.compose import configure
+from segexp.inference.segmenter import Segmenter
 from segexp.models.layers import UniformConv2d
 from segexp.reporting.tracking import Tracker
 from segexp.runs import read_table
 from segexp.training.job import prepare
 from segexp.training.run import run
+
+SHORT = ("trainer.max_steps=12", "data.batch_size=2")
 
 
 class Interrupted(Exception):
@@ -21,7 +24,7 @@ def train_in_two_sittings(*overrides):
         if step == 10:
             raise Interrupted
 
-    job = prepare(configure(*overrides, "trainer.max_steps=12", "trainer.checkpoint_seconds=0"))
+    job = prepare(configure(*overrides, *SHORT, "trainer.checkpoint_seconds=0"))
     with pytest.raises(Interrupted):
         run(job, interrupt)
     assert job.folder.checkpoint.exists()
@@ -48,7 +51,7 @@ def test_fixed_layers_survive_weight_decay_and_a_resume(tiny, optim):
 def test_recording_gradients_changes_no_weight_and_resumes(tiny, monkeypatch):
     logged = []
     monkeypatch.setattr(Tracker, "log", lambda _, *sent: logged.append(sent))
-    options = (*tiny, "trainer.max_steps=12", "model.dropout=0.1")
+    options = (*tiny, *SHORT, "model.dropout=0.1")
     plain = segexp.fit(*options, "output_dir=plain")
     whole = segexp.fit(*options, "trainer.record_gradients=true", "output_dir=whole")
     values, histograms = [sent for sent in logged if len(sent) == 2][-1]
@@ -71,7 +74,13 @@ def test_recording_gradients_changes_no_weight_and_resumes(tiny, monkeypatch):
     assert len(histograms) == len(last)
 
 
-def test_the_protocol_scores_with_and_without_the_largest_component(small_acdc):
+def test_the_protocol_scores_with_and_without_the_largest_component(small_acdc, monkeypatch):
+    def two_blobs(self, image, watch=None, predict=Segmenter.predict_unfiltered):
+        labels = 0 * predict(self, image, watch)
+        labels[0, :3, :3] = labels[-1, 0, 0] = 1
+        return labels
+
+    monkeypatch.setattr(Segmenter, "predict_unfiltered", two_blobs)
     options = ("model=charmchi_shallow", "model.channels=4", "data.crop=64", "logger=none")
     folder = segexp.fit(
         "experiment=charmchi2018", f"data.root={small_acdc}", *options, "trainer.max_steps=2"
@@ -80,4 +89,7 @@ def test_the_protocol_scores_with_and_without_the_largest_component(small_acdc):
     assert list(scores.per_class) == ["lv"]
     assert set(scores.protocols) == {"slicewise", "largest", "largest_slicewise"}
     everything, largest = read_table(folder.cases), read_table(folder.path / "cases-largest.csv")
-    assert (largest["volume_pred_ml"] < everything["volume_pred_ml"]).all()
+    assert list(largest["volume_pred_ml"]) == pytest.approx(
+        list(0.9 * everything["volume_pred_ml"])
+    )
+    assert set(read_table(folder.path / "cases-largest_slicewise.csv")) >= {"slices", "hd_px"}

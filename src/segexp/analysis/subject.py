@@ -11,6 +11,7 @@ from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.readers.base import Case
 from segexp.errors import UserError
 from segexp.files import digest
+from segexp.inference.ensemble import find_runs
 from segexp.inference.scoring import LabelledScan, read_scan
 from segexp.inference.segmenter import Segmenter, load_run
 from segexp.models.anatomy import Layer, trace_layers
@@ -62,8 +63,13 @@ class Subject:
 
 
 def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
-    segmenter = load_run(run, flips=False, accelerator=accelerator)
-    folder, data = RunFolder(Path(run).expanduser()), segmenter.spec.data
+    if len(runs := find_runs([run])) > 1:
+        raise UserError(f"{run} holds {len(runs)} runs. Name one, such as {runs[0]}.")
+    loaded = load_run(runs[0], flips=False, accelerator=accelerator)
+    # That one predicts with a faster copy of the network, out of reach of hooks and edits.
+    segmenter = Segmenter(loaded.members, loaded.hardware, loaded.scoring)
+    segmenter.network.to(loaded.hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    folder, data = RunFolder(runs[0]), segmenter.spec.data
     summary = folder.read_summary()
     if data_root:
         data = data.model_copy(update={"root": str(Path(data_root).expanduser().absolute())})
