@@ -152,7 +152,7 @@ def write_volume(path: Path, array: np.ndarray, like: Volume, note: str = "") ->
     header["descrip"] = note
     # With no affine given, nibabel keeps the header's sform, qform and pixdim as they are.
     image = type(source.nifti)(stored, None, header)
-    with replacing(path) as scratch, ImageOpener(scratch, "wb") as stream:
+    with replacing(path) as scratch, ImageOpener(str(scratch), "wb") as stream:
         image.to_stream(stream.fobj)
 
 
@@ -277,8 +277,8 @@ def _grid_difference(volume: Volume, reference: Volume) -> str | None:
     if np.array_equal(volume.affine, reference.affine):
         return None
     affines = (volume.affine, reference.affine)
-    directions = [affine[:3, :3] / nib.affines.voxel_sizes(affine) for affine in affines]
-    if not np.allclose(*directions, atol=1e-2):
+    first, second = (affine[:3, :3] / nib.affines.voxel_sizes(affine) for affine in affines)
+    if not np.allclose(first, second, atol=1e-2):
         return "the direction of their axes"
     shift_voxels = np.linalg.solve(reference.affine, volume.affine[:, 3])[:3]
     if np.abs(shift_voxels).max() > 0.5:

@@ -31,13 +31,15 @@ def test_a_testing_folder_without_labels_matters_only_to_those_who_test(acdc):
 
 def test_clutter_and_windows_text_give_the_clean_folders_result(acdc):
     clean, patient = contents(opened(acdc, "acdc")), acdc / "training" / "patient001"
-    text = (patient / "Info.cfg").read_text().replace(": ", " :\t").replace("\n", " \r\n\r\n")
+    text = (patient / "Info.cfg").read_text().replace(": ", " :\t").replace("\n", ". # ok\r\n\r\n")
     (patient / "Info.cfg").unlink()
     (patient / "INFO.CFG").write_bytes(text.lower().encode("utf-8-sig"))
     for path in (patient.parent / "MANDATORY_CITATION.md", patient / "._patient001_frame01.nii.gz"):
         path.write_text("not a scan")
     (patient / "patient001_frame01.nii.gz").rename(patient / "Patient001_Frame01.NII.GZ")
-    assert contents(opened(acdc, "acdc")) == clean
+    dataset = opened(acdc, "acdc")
+    assert contents(dataset) == clean
+    assert dataset.cases("all")[0].group == "DCM"
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,13 @@ def test_a_sound_dataset_is_described(plain, capsys):
     assert {(0x56, 0xB4, 0xE9), (0xE6, 0x9F, 0x00)} <= colours
 
 
+def test_a_patient_pattern_arrives_as_typed(tmp_path, capsys):
+    root = write_plain(tmp_path, names=[f"sub{n}_visit{v}" for n in range(5) for v in (1, 2)])
+    pattern = r"data.patient_pattern=(sub\d{1,2})_visit"
+    assert check.main(["data=folder", f"data.root={root}", pattern, "tiles=0"]) == 0
+    assert "Cases: 10. Patients: 5." in capsys.readouterr().out
+
+
 def test_problems_follow_the_description_and_training_refuses_the_same_ones(plain, capsys):
     (plain / "images" / "a.nii.gz").write_bytes(b"")
     save(plain / "labels" / "b.nii.gz", scan()[1] * np.float32(0.5))

@@ -41,7 +41,7 @@ def nnunet(tmp_path):
         save(root / f"images{subset}" / f"case_{seed:04d}_0001.nii.gz", image + 900, axes="SAR")
         save(root / f"labels{subset}" / f"case_{seed:04d}.nii.gz", labels)
     labels = {"background": 0, "small": 1, "large": 2}
-    describe(root, channel_names={"0": "CT", "1": "T2"}, labels=labels)
+    describe(root, channel_names={"0": " Ct.", "1": "T2"}, labels=labels)
     return root
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder
+from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder, keyword
 from segexp.data.scans import list_volumes
 from segexp.errors import UserError
 from segexp.volume import is_nifti
@@ -112,9 +112,10 @@ def _read_info(folder: Path) -> dict[str, str]:
     except UnicodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     info: dict[str, str] = {}
-    for key, _, value in (line.lower().partition(":") for line in lines):
-        if value and info.setdefault(key.strip(), value.strip()) != value.strip():
-            raise UserError(f"{path} gives {key.strip().upper()} twice.")
+    for line in lines:
+        key, _, value = map(keyword, re.sub(r"[#;].*", "", line).partition(":"))
+        if value and info.setdefault(key, value) != value:
+            raise UserError(f"{path} gives {key.upper()} twice.")
     for phase in ("ED", "ES"):
         if not info.get(phase.lower(), "").isdecimal():
             raise UserError(f"{path} needs a line such as '{phase}: 12' with that frame's number.")

@@ -1,5 +1,6 @@
 """What a dataset must tell segexp. A reader for your own layout subclasses `Reader`."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -85,6 +86,11 @@ class Reader:
             self.problems += error.args[0] if isinstance(error, Problems) else [str(error)]
         except OSError as error:
             self.problems.append(f"Cannot read {error.filename}: {error.strerror}.")
+
+
+def keyword(text: str) -> str:
+    """A word that someone typed, without its case, quotes, full stop or full-width forms."""
+    return unicodedata.normalize("NFKC", text).strip().strip("\"'.").lower()
 
 
 def find_folder(root: Path, *relative_paths: str) -> Path | None:

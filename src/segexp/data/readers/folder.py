@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from segexp.data.readers.base import Case, Reader
+from segexp.data.readers.base import Case, Reader, keyword
 from segexp.data.scans import MAX_LABEL_ID, list_volumes
 from segexp.data.survey import Survey
 from segexp.errors import UserError
@@ -91,9 +91,7 @@ class Folder(Reader):
         try:
             fields = {key.strip().lower(): value for key, value in read_json(path).items()}
             channels = fields.get("channel_names") or fields.get("modality") or {}
-            self.modalities = [
-                channels[i].strip().lower() for i in sorted(channels, key=int)
-            ] or None
+            self.modalities = [keyword(channels[i]) for i in sorted(channels, key=int)] or None
             names = [_label_entry(path, *entry) for entry in fields["labels"].items()]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UserError(

@@ -87,7 +87,7 @@ def _scan(
     rng: np.random.Generator, heart: Heart, phase: str
 ) -> tuple[np.ndarray, np.ndarray, float]:
     pixel_mm = round(rng.uniform(1.7, 2.1), 3)
-    shape = (rng.integers(6, 9), rng.integers(92, 116), rng.integers(92, 116))
+    shape = tuple(int(rng.integers(*span)) for span in ((6, 9), (92, 116), (92, 116)))
 
     def texture(pixels: float) -> np.ndarray:
         smooth = gaussian_filter(rng.standard_normal(shape), (1, pixels, pixels))
