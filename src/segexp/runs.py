@@ -168,6 +168,10 @@ class RunFolder:
         return self.path / "run.log"
 
     @property
+    def study(self) -> Path:
+        return self.path.parents[1]
+
+    @property
     def lock(self) -> Path:
         return self.path / ".lock"
 

@@ -2,6 +2,8 @@
 
 segexp train data=acdc data.root=ACDC init=orthogonal
 segexp train -m downsampling=maxpool,conv,conv_channel seed=0,1,2
+
+sweeps=NAME reads a study from a file, and --dry-run lists its runs and their cost.
 """
 
 import sys
@@ -15,7 +17,7 @@ def main(arguments: list[str]) -> int:
         from segexp.specs.train import TrainSpec
 
         return print_help(
-            __doc__, TrainSpec, describe_groups([*TrainSpec.model_fields, "experiment"])
+            __doc__, TrainSpec, describe_groups([*TrainSpec.model_fields, "experiment", "sweeps"])
         )
     from segexp.cli.training import train_from_arguments
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from segexp.runs import RunFolder
 
 CONF = bundled("conf")
+_EXTRAS = {"submitit_slurm": "slurm", "optuna": "search"}
 
 
 def register_defaults(name: str, kind: type[Spec]) -> None:
@@ -71,6 +72,10 @@ def explaining_mistakes(kind: type[Spec] = TrainSpec) -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        if extra := _EXTRAS.get(choice):
+            raise UserError(
+                f"This needs the {extra} extra. In the segexp folder: pip install '.[{extra}]'"
+            ) from None
         if not (group and error.options):
             raise UserError(str(error).splitlines()[0]) from None
         raise unknown_name(group, choice, error.options) from None
@@ -85,6 +90,8 @@ def explaining_mistakes(kind: type[Spec] = TrainSpec) -> Iterator[None]:
 
 def _reworded(message: str, kind: type[Spec]) -> str:
     if match := re.match(r"Could not override '(.+?)'", message):
+        if match[1] in ("hydra.sweeper.files", "hydra.sweeper.dry_run"):
+            return "sweeps= and --dry-run need the default sweeper. Leave out hydra/sweeper=."
         known = [*kind.model_fields, *dict(described_options(kind)), "experiment", "sweeps"]
         nearest = difflib.get_close_matches(match[1], known, n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "--help lists the options."

@@ -37,7 +37,7 @@ def run_study(sweeper: StudySweeper, arguments: Sequence[str]) -> None:
     local = launcher.spec if isinstance(launcher, LocalLauncher) else None
     if local and not sweeper.dry_run:
         start_server(specs)
-    from segexp.studies.planning import Planner, record_study, study_folder
+    from segexp.studies.planning import Planner, record_study
     from segexp.studies.slots import Slots
 
     slots = local and Slots.divide(local, [spec.trainer for spec in specs])
@@ -46,7 +46,7 @@ def run_study(sweeper: StudySweeper, arguments: Sequence[str]) -> None:
     tasks = _tasks(jobs)
     done = sum(task.state != "queued" for task in tasks)
     console().print(
-        f"Study {study_folder(jobs[0])}. Variants: {len(grid.variants)}. Runs: {len(tasks)}"
+        f"Study {jobs[0].folder.study}. Variants: {len(grid.variants)}. Runs: {len(tasks)}"
         + f", {done} done already" * bool(done)
         + (f"; {slots}." if slots else ".")
     )
@@ -68,6 +68,8 @@ def run_study(sweeper: StudySweeper, arguments: Sequence[str]) -> None:
 def run_trials(launcher: LocalLauncher, trials: Sequence[Sequence[str]]) -> list[JobReturn]:
     """For other sweepers, such as Optuna's. Each trial returns its validation Dice."""
     configs = [_compose(launcher, list(overrides)) for overrides in trials]
+    for config in configs:
+        config.study = config.study or f"{config.data.name}-search"
     specs = [
         TrainSpec.parse(with_names(plain_values(config), overrides))
         for config, overrides in zip(configs, trials, strict=True)
@@ -76,6 +78,7 @@ def run_trials(launcher: LocalLauncher, trials: Sequence[Sequence[str]]) -> list
     from segexp.studies.planning import Planner
 
     tasks = _tasks(list(map(Planner().job, specs)))
+    _point_hydra_at_the_study(launcher.config, tasks)
     _run_locally(tasks, launcher.spec)
     return [
         JobReturn(
@@ -122,14 +125,18 @@ def _run_elsewhere(
     tasks: Sequence[Task], cells: Sequence[Cell], launcher: Launcher, config: DictConfig
 ) -> None:
     from segexp.studies.elsewhere import run_with
-    from segexp.studies.planning import study_folder
 
     queued = {t: c.overrides for t, c in zip(tasks, cells, strict=True) if t.state == "queued"}
-    config.hydra.sweep.dir = str(study_folder(tasks[0].job)).replace("${", r"\${")
+    _point_hydra_at_the_study(config, tasks)
     _fill_caches(tasks)
     with _stopping_on_sigterm(), live_board(tasks) as refresh:
         if queued:
             run_with(launcher, queued, refresh)
+
+
+def _point_hydra_at_the_study(config: DictConfig, tasks: Sequence[Task]) -> None:
+    """For what other plugins write: SLURM's logs, or a search's best trial."""
+    config.hydra.sweep.dir = str(tasks[0].job.folder.study).replace("${", r"\${")
 
 
 def _fill_caches(tasks: Sequence[Task]) -> None:
@@ -162,11 +169,10 @@ def _report(tasks: Sequence[Task]) -> None:
     from segexp.reporting.report import print_report, write_report
     from segexp.reporting.tracking import Tracker
     from segexp.specs.report import ReportSpec
-    from segexp.studies.planning import study_folder
 
     job = tasks[0].job
     splits = {split for task in tasks if task.summary for split in task.summary.scores}
-    spec = ReportSpec(study=str(study_folder(job)), split="test" if splits == {"test"} else "val")
+    spec = ReportSpec(study=str(job.folder.study), split="test" if splits == {"test"} else "val")
     try:
         report = write_report(spec)
     except UserError as error:

@@ -69,7 +69,8 @@ def print_help(
 def describe_groups(names: Sequence[str]) -> str:
     from segexp.files import bundled
 
-    groups = {name: sorted((bundled("conf") / name).glob("*.yaml")) for name in names}
+    folders = {n: bundled("sweeps") if n == "sweeps" else bundled("conf") / n for n in names}
+    groups = {name: sorted(folder.glob("*.yaml")) for name, folder in folders.items()}
     lines = [
         f"  {name:<14}{', '.join(f.stem for f in files)}" for name, files in groups.items() if files
     ]

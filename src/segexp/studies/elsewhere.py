@@ -90,8 +90,9 @@ def _poll(jobs: dict[Task, Any]) -> None:
             with suppress(UserError):
                 task.steps_done = int(read_table(task.job.folder.history)["step"].max())
         else:
-            answered = job.paths.result_pickle.exists()
-            _settle(task, job._get_outcome_and_result()[1] if answered else None)
+            leader = job.task(0)
+            answered = leader.paths.result_pickle.exists()
+            _settle(task, leader._get_outcome_and_result()[1] if answered else None)
             del jobs[task]
 
 

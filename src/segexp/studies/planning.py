@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from filelock import FileLock
 
@@ -45,13 +44,9 @@ class Planner:
         return jobs
 
 
-def study_folder(job: Job) -> Path:
-    return job.folder.path.parents[1]
-
-
 def record_study(grid: Grid, jobs: Sequence[Job], planner: Planner, command: str) -> None:
     """Add these runs to `study.json`."""
-    path = study_folder(jobs[0]) / "study.json"
+    path = jobs[0].folder.study / "study.json"
     try:
         lock = FileLock(path.with_name(".lock")).acquire()
     except OSError as error:
@@ -82,7 +77,7 @@ def _still_comparable(
     """Earlier runs outside this command that today's settings, data and code would make again."""
     now = {(job.variant, job.spec.data.fold, job.spec.seed) for job in jobs}
     specs = {job.variant: job.spec for job in jobs}
-    study = study_folder(jobs[0])
+    study = jobs[0].folder.study
 
     def remade(run: PlannedRun) -> Job | None:
         folder = RunFolder(study / run.folder)
@@ -106,7 +101,7 @@ def _still_comparable(
 
 
 def _planned(job: Job) -> PlannedRun:
-    folder = job.folder.path.relative_to(study_folder(job)).as_posix()
+    folder = job.folder.path.relative_to(job.folder.study).as_posix()
     return PlannedRun(
         variant=job.variant, fold=job.spec.data.fold, seed=job.spec.seed, folder=folder
     )

@@ -2,21 +2,25 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import pytorch_lightning as pl
 import torch
 import yaml
 from filelock import FileLock, Timeout
-from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from segexp.errors import UserError
 from segexp.files import write_text
+from segexp.inference.checkpoint import read_checkpoint
+from segexp.models.hardware import Hardware
+from segexp.reporting.tracking import Tracker
 from segexp.runs import RunFolder
-from segexp.specs.train import JobSpec
+from segexp.specs.train import JobSpec, LoggerSpec
 from segexp.training.checkpoints import AtomicCheckpointIO, Checkpointer
+from segexp.training.distributed import Rank, StartedRanks, leading
 from segexp.training.module import StepModule
+from segexp.training.monitor import OnProgress
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +46,38 @@ def claiming(folder: RunFolder, spec: JobSpec) -> Iterator[None]:
         lock.release()
 
 
+class Training:
+    """Calls `train` on every rank, unless the folder's checkpoint is already the final one."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        folder: RunFolder,
+        hardware: Hardware,
+        train: Callable[[Tracker, OnProgress], None],
+    ) -> None:
+        self.folder, self.train = folder, train
+        self.rank = Rank.of_this_process(spec.trainer, hardware.device.type == "cuda", folder.path)
+
+    def follow(self) -> None:
+        """Call before `claiming`. Here the ranks that SLURM started do their share."""
+        if self.rank.number and not self._is_over():
+            with self.rank.joined():
+                self._train_unseen()
+
+    def lead(self, tracker: Tracker, on_progress: OnProgress) -> None:
+        if not self._is_over():
+            with leading(self.rank, self._train_unseen):
+                self.train(tracker, on_progress)
+
+    def _train_unseen(self) -> None:
+        self.train(Tracker(LoggerSpec(name="none"), self.folder.path, "", "", {}), lambda *_: None)
+
+    def _is_over(self) -> bool:
+        checkpoint = self.folder.checkpoint
+        return checkpoint.exists() and bool(read_checkpoint(checkpoint)["segexp"]["outcome"])
+
+
 def fit(
     module: StepModule,
     data: pl.LightningDataModule,
@@ -54,7 +90,11 @@ def fit(
         trainer = pl.Trainer(
             accelerator=module.hardware.device.type,
             devices=spec.devices,
-            plugins=[AtomicCheckpointIO(), LightningEnvironment()],
+            num_nodes=spec.num_nodes,
+            strategy="ddp" if spec.world_size > 1 else "auto",
+            sync_batchnorm=spec.world_size > 1 and module.hardware.device.type == "cuda",
+            use_distributed_sampler=False,
+            plugins=[AtomicCheckpointIO(), StartedRanks(spec.devices)],
             callbacks=[*callbacks, Checkpointer(folder.checkpoint, spec.checkpoint_seconds)],
             max_epochs=1,  # one pass over the steps that are left
             logger=False,
@@ -73,4 +113,5 @@ def _quiet_lightning() -> Iterator[None]:
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        warnings.filterwarnings("ignore", "torch.distributed.nn.functional", FutureWarning)
         yield

@@ -1,9 +1,9 @@
 """One run from start to finish: train, score, and write the folder."""
 
 import logging
+from functools import partial
 from typing import Any
 
-from segexp.inference.checkpoint import read_checkpoint
 from segexp.inference.scorecard import Scorecard
 from segexp.inference.scoring import read_scan
 from segexp.inference.segmenter import Member, Segmenter
@@ -11,7 +11,7 @@ from segexp.metrics.summary import summarize
 from segexp.models.hardware import Hardware
 from segexp.reporting.tracking import Tracker
 from segexp.runs import Summary
-from segexp.training.fitting import claiming, fit
+from segexp.training.fitting import Training, claiming, fit
 from segexp.training.gradients import GradientRecorder
 from segexp.training.job import Job
 from segexp.training.monitor import Monitor, OnProgress
@@ -30,13 +30,13 @@ def run(job: Job, on_progress: OnProgress = lambda *_: None) -> Summary:
             log.warning("It recorded no gradients. To train it again, give another output_dir.")
         return job.folder.read_summary()
     hardware = Hardware.choose(job.spec.trainer.accelerator, job.spec.trainer.precision)
+    training = Training(job.spec, job.folder, hardware, partial(train, job, hardware))
+    training.follow()
     with claiming(job.folder, job.spec):
         if is_done(job):  # by the process that held the folder
             return job.folder.read_summary()
         with open_tracker(job) as tracker:
-            checkpoint = job.folder.checkpoint
-            if not checkpoint.exists() or not read_checkpoint(checkpoint)["segexp"]["outcome"]:
-                train(job, hardware, tracker, on_progress)
+            training.lead(tracker, on_progress)
             summary = write_results(job, hardware)
             track_results(tracker, job, summary)
     return summary

@@ -2,6 +2,7 @@
 
 import logging
 from datetime import UTC, datetime
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -11,7 +12,7 @@ from segexp.models.hardware import Hardware
 from segexp.reporting.run_figures import SYNTHETIC_NOTE, draw_accuracy
 from segexp.reporting.tracking import Tracker
 from segexp.runs import FORMAT_VERSION, Parameters, Status, read_record, write_record, write_table
-from segexp.training.fitting import claiming, fit
+from segexp.training.fitting import Training, claiming, fit
 from segexp.training.monitor import Monitor, OnProgress
 from segexp.training.pretrained import KeptEncoder, read_kept
 from segexp.training.pretraining.classification import Classification
@@ -49,19 +50,19 @@ def run(job: PretrainingJob, on_progress: OnProgress = lambda *_: None) -> Pretr
         log.info("This run is already done.")
         return read_record(folder.summary, PretrainingSummary)
     hardware = Hardware.choose(spec.trainer.accelerator, spec.trainer.precision)
+    training = Training(spec, folder, hardware, partial(train, job, hardware))
+    training.follow()
     with claiming(folder, spec):
         if folder.summary.exists():  # by the process that held the folder
             return read_record(folder.summary, PretrainingSummary)
         with _open_tracker(job) as tracker:
-            checkpoint = folder.checkpoint
-            if not checkpoint.exists() or not read_checkpoint(checkpoint)["segexp"]["outcome"]:
-                train(job, hardware, tracker, on_progress)
+            training.lead(tracker, on_progress)
             summary = _write_results(job)
             tracked = {"status", "top1", "top5", "train_seconds", "loading_share"}
             tracker.summarise(summary.model_dump(include=tracked))
             tracker.log_images({"accuracy": folder.figures / "accuracy.png"})
             if spec.logger.checkpoint:
-                tracker.log_checkpoint(checkpoint)
+                tracker.log_checkpoint(folder.checkpoint)
     return summary
 
 
