@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from generated_synapse import write_preprocessed
 from safetensors.torch import load_file, save_file
 
 import segexp
@@ -193,6 +194,15 @@ def test_a_run_gives_its_encoder_unless_it_trained_on_held_out_patients(
     assert job.pretrained.record.images_seen == 40
     with pytest.raises(UserError, match=r"trained on case\d+.* val patients"):
         prepare(configure(*choices, f"init.weights={segmentation.path}", "data.fold=1"))
+
+
+def test_a_preprocessed_copy_of_a_patient_is_the_same_patient(
+    protocol, narrow, segmentation, tmp_path
+):
+    root = write_preprocessed(tmp_path / "npz", test=(), shape=(10, 32, 32))
+    weights = ("init=pretrained", f"init.weights={segmentation.path}")
+    with pytest.raises(UserError, match="val patients"):
+        prepare(configure(*protocol, *narrow, *weights, f"data.root={root}", "data.fold=1"))
 
 
 def test_what_an_earlier_generation_trained_on_still_counts(

@@ -60,7 +60,7 @@ class Job:
     @property
     def train_scans(self) -> list[str]:
         """Hashes of the scans that the final weights have learned from, in pretraining too."""
-        own = {self.dataset.surveys[case].image_digest for case in self.dataset.cases("train")}
+        own = {mark for case in self.dataset.cases("train") for mark in _marks(self.dataset, case)}
         return sorted(own | self.pretrained.train_scans if self.pretrained else own)
 
     @cached_property
@@ -118,12 +118,16 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     return job
 
 
+def _marks(dataset: Dataset, case: Case) -> set[str]:
+    """Synapse's raw and preprocessed copies of a scan differ in content, and share its number."""
+    number = {digest("synapse", case.patient)} if dataset.plan.dataset == "synapse" else set()
+    return {dataset.surveys[case].image_digest, *number}
+
+
 def _refuse_leak(pretrained: Pretrained, dataset: Dataset) -> None:
     for split in ("val", "test"):
         cases = dataset.cases(split)
-        seen = {
-            c.patient for c in cases if dataset.surveys[c].image_digest in pretrained.train_scans
-        }
+        seen = {case.patient for case in cases if _marks(dataset, case) & pretrained.train_scans}
         if seen:
             raise UserError(
                 f"{pretrained.source} trained on {listing(sorted(seen))}, which this run holds out "
