@@ -1,5 +1,7 @@
 """What every verb does alike: read `.env`, parse `key=value`, show help, and report mistakes."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +29,8 @@ def command(main: Callable[[list[str]], int]) -> Command:
     @wraps(main)
     def guarded(arguments: Sequence[str] | None = None) -> int:
         _show_messages()
+        if arguments is None:  # the process is ours
+            _collect_garbage_rarely()
         try:
             load_env()
             return main(list(sys.argv[1:] if arguments is None else arguments))
@@ -115,6 +119,12 @@ class _Messages(logging.Handler):
             file=sys.stderr if warning else None,
             flush=True,
         )
+
+
+def _collect_garbage_rarely() -> None:
+    """Searching torch's modules for cycles, on import and at exit, takes half a second."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _show_messages() -> None:
