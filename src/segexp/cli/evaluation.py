@@ -135,7 +135,7 @@ def _is_evaluation(summary: Path) -> bool:
 
 def _print(card: Scorecard, evaluation: Evaluation) -> None:
     terminal, scores = console(), evaluation.scores[card.split]
-    print_scores(f"{card.split}: {evaluation.cases} cases of {evaluation.reference}", scores)
+    print_scores(f"{evaluation.reference}: {card.split} cases ({evaluation.cases})", scores)
     dice: dict[str, dict[str, float | None]] = {}
     for column in SUBGROUPS:
         for row in dice_by(card.rows, column):

@@ -62,7 +62,7 @@ def predict(spec: PredictSpec) -> int:
     for problem in dict.fromkeys(problems):
         print(f"Error: {problem}", file=sys.stderr)
     ensemble = f" with {len(segmenter.members)} networks" * (len(segmenter.members) > 1)
-    print(f"Segmented {done} of {len(scans)} scans{ensemble} into {writer.folder}")
+    print(f"Segmented {done} of {len(scans)}{ensemble}. Label maps: {writer.folder}")
     return MISTAKE if problems else 0
 
 
@@ -76,6 +76,8 @@ class _Writer:
         """Before any work: no input is replaced, nor anything else that segexp did not write."""
         if self.folder.is_file() or self.folder.name.lower().endswith((".nii", ".nii.gz")):
             raise UserError(f"output={self.folder} names a file. Give a folder.")
+        if self.folder.resolve() == Path(self.spec.input).expanduser().resolve():
+            raise UserError("This could overwrite the inputs. Choose another output folder.")
         inputs = {path.resolve() for scan in scans for path in scan.files}
         targets = [
             place / scan.file_name for scan in scans for place in (self.folder, *self._map_folders)

@@ -14,8 +14,12 @@ from segexp.volume import volume_name
 _REFERENCE_FILE = re.compile(r".*_gt", re.IGNORECASE)
 _REFERENCE_FOLDER = re.compile(r"labels?(tr|ts)?", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file of its own
-# What tools add to a case's name: ACDC's `_gt`, nnU-Net's `_0000`, BTCV's `img` and `label`, ...
-_ROLE = re.compile(r"(_0000)?(_gt|_pred|_seg|_mask)?$|^(img|label)(?=\d+$)", re.IGNORECASE)
+# What tools add to a case's name, and what stands in its place. Tried in this order.
+_ADDITIONS = {
+    re.compile(r"_(gt|pred|seg|mask)$", re.IGNORECASE): "",
+    re.compile(r"_0000$"): "",
+    re.compile(r"^(img|label)(?=\d+$)"): "case",
+}
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,15 @@ def pair_by_name(pred: Path, truth: Path, subset: bool, problems: list[str]) -> 
     """With `subset`, references need no prediction. Predictions always need a reference."""
     ours, theirs = _files(pred, problems), _files(truth, problems)
     if pred.is_file() and truth.is_file():
-        return [Pair(_case_name(_stem(truth)), pred, truth)]
+        return [Pair(_stem(truth).removesuffix("_gt"), pred, truth)]
     # Images and references may lie among the predictions, and images among the references.
     marked = [path for path in ours if _stem(path).lower().endswith("_pred")]
     ours = marked or [path for path in ours if not _is_reference(path, pred)] or ours
     theirs = [path for path in theirs if _is_reference(path, truth)] or theirs
     preds, truths = _named(ours, pred), _named(theirs, truth)
-    exact = preds.keys() & truths.keys()
-    preds, truths = _by_case(preds, exact), _by_case(truths, exact)
+    for addition in _ADDITIONS:
+        paired = preds.keys() & truths.keys()
+        preds, truths = _without(addition, preds, paired), _without(addition, truths, paired)
     # ACDC labels two frames of a cine, and never the whole.
     strays = [path for name, path in preds.items() if name not in truths and name[-3:] != "_4d"]
     missing = [] if subset or pred.is_file() else [truths[n] for n in truths if n not in preds]
@@ -126,18 +131,16 @@ def _named(paths: Collection[Path], root: Path) -> dict[str, Path]:
     return {(path.parent.relative_to(root) / _stem(path)).as_posix(): path for path in paths}
 
 
-def _by_case(files: dict[str, Path], exact: Collection[str]) -> dict[str, Path]:
+def _without(
+    addition: re.Pattern[str], files: dict[str, Path], paired: Collection[str]
+) -> dict[str, Path]:
     """Names that already pair stay whole, since `amos_0000` is a case and not a channel."""
     cases: dict[str, Path] = {}
     for name, path in files.items():
-        case = name if name in exact else _case_name(name)
+        case = name if name in paired else addition.sub(_ADDITIONS[addition], name)
         if cases.setdefault(case, path) != path:
             raise UserError(f"{cases[case]} and {path} are both the case {case}. Remove one.")
     return cases
-
-
-def _case_name(name: str) -> str:
-    return _ROLE.sub(lambda match: "case" if match[3] else "", name)
 
 
 def _without_channel(path: Path) -> Path:

@@ -1,6 +1,7 @@
 """The cases on which `evaluate` scores a run: its own dataset's, or another's."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from segexp.data.dataset import Dataset, open_dataset
@@ -22,15 +23,18 @@ def open_for_scoring(
     """`changes` are fields of `DataSpec`; `classes` renames the dataset's ids."""
     if idle := [key for key in changes if key not in _CHOOSING_CASES]:
         raise UserError(f"data.{idle[0]} has no effect here: the run has settled it.")
-    same_kind = changes.get("name", trained_on.name) == trained_on.name
-    values = (trained_on.model_dump() if same_kind else {}) | dict(changes)
+    values = trained_on.model_dump()
+    if "name" in changes:
+        if split == "all":
+            values = {"split": "overfit"}  # the one split that every dataset allows
+        elif changes["name"] != trained_on.name:
+            values = {}
     if "name" in changes or classes:
         values["classes"] = "all"  # the run's are then found among them by name
-    if split == "all" and "name" in changes:
-        values["split"] = "overfit"  # the one split that every dataset allows
-    dataset = open_dataset(DataSpec.parse(values))
+    dataset = open_dataset(DataSpec.parse(values | dict(changes)))
     if classes:
         dataset.reader.label_names = dict(classes)
+        dataset = replace(dataset)  # which plans anew
     dataset.require(split)
     return dataset
 
