@@ -1,7 +1,7 @@
 question: How many resolution levels are needed?
 axes:
-  model.depth: [2, 3, 4, 5]
+  model.depth: [3, 4, 5, 6]
 baseline:
-  model.depth: 4
+  model.depth: 5
 seeds: [0, 1, 2]
 folds: [0, 1, 2, 3, 4]

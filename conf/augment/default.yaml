@@ -1,6 +1,8 @@
-rotation_degrees: 30
-zoom: 1.25
-gamma: 1.5
-contrast: 1.25
-brightness: 0.2
+rotation_degrees: 25
+zoom: 1.2
+stretch: 1.15
+gamma: 1.6
+contrast: 1.4
+brightness: 0.3
+noise: 0.15
 soft_labels: true

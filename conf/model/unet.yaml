@@ -4,6 +4,7 @@ defaults:
   - override /lateral: add
   - override /upsampling: nearest
 model:
-  depth: 4
+  depth: 5
   channels: 32
-  max_channels: 128
+  max_channels: 96
+  deep_supervision: 2

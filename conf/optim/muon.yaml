@@ -1,5 +1,5 @@
 name: muon
-lr: 4e-3
+lr: 8e-3
 weight_decay: 0.05
 schedule: linear
 warmup: 0.05

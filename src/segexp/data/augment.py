@@ -18,6 +18,7 @@ from segexp.specs.data import AugmentSpec, Plan
 
 _NOISE_OFFSETS = 2**20
 _ELASTIC_KNOTS = 5
+_SPREAD_OF_UNIT_RANGE = 0.25  # the usual standard deviation of an image scaled to [0, 1]
 
 
 class Draw(IntEnum):
@@ -38,6 +39,8 @@ class Augmenter:
         self.spec, self.plan = spec, plan
         self.mirrors = spec.mirrors(plan)
         self.window_size = self._window_size()
+        zscored = all(channel.method == "zscore" for channel in plan.intensity)
+        self.spread = 1.0 if zscored else _SPREAD_OF_UNIT_RANGE
         rows, columns = (torch.arange(side) - (side - 1) / 2 for side in plan.patch_size)
         self.pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).to(device)
         self.classes = torch.arange(1, len(plan.classes) + 1, device=device)[:, None, None]
@@ -57,8 +60,8 @@ class Augmenter:
         columns = {
             Draw.GAMMA: spec.gamma ** signed(),
             Draw.GAIN: spec.contrast ** signed(),
-            Draw.OFFSET: spec.brightness * signed(),
-            Draw.NOISE_LEVEL: spec.noise * rng.random(count) * chance(1 / 3),
+            Draw.OFFSET: spec.brightness * self.spread * signed(),
+            Draw.NOISE_LEVEL: spec.noise * self.spread * rng.random(count) * chance(1 / 3),
             Draw.NOISE_START: rng.integers(_NOISE_OFFSETS, size=count),
             Draw.BLUR: rng.uniform(0.3, 1, count) * chance(spec.blur),
             Draw.LOW_RESOLUTION: chance(spec.low_resolution),

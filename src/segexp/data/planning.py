@@ -66,8 +66,8 @@ def make_plan(reader: Reader, surveys: Sequence[Survey]) -> Plan:
 
 
 def default_batch_size(plan: Plan) -> int:
-    """As many pixels as eight patches of 128 x 128, in 8 to 32 slices."""
-    return min(max(8 * (128**2 // math.prod(plan.patch_size)), 8), 32)
+    """About as many pixels as eight patches of 128 x 128, in a multiple of 4 from 8 to 16."""
+    return min(max(4 * (2 * 128**2 // math.prod(plan.patch_size)), 8), 16)
 
 
 def _in_plane(surveys: Sequence[Survey], slice_axis: SliceAxis) -> _InPlane:
@@ -103,7 +103,7 @@ def _grid(reader: Reader, in_plane: _InPlane) -> tuple[float | None, tuple[int, 
 
 def _patch_size(shapes: np.ndarray, extents: np.ndarray) -> tuple[int, ...]:
     """Room for the structures with some surroundings, and no more than the slice."""
-    wanted = np.clip(1.25 * np.median(extents, axis=0), 128, 160)
+    wanted = np.clip(1.2 * np.median(extents, axis=0), 96, 160)
     sides = np.minimum(wanted, np.median(shapes, axis=0) - _PATCH_STEP / 2)
     return tuple(max(math.ceil(side / _PATCH_STEP), 2) * _PATCH_STEP for side in sides)
 

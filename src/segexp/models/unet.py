@@ -111,11 +111,6 @@ class UNet(Network):
             for level, stride in enumerate(self.decoder_strides)
         )
 
-        if model.deep_supervision > level_count:
-            raise UserError(
-                f"model.deep_supervision={model.deep_supervision}, but only {level_count} levels "
-                "lie below the top one."
-            )
         sigmoid = model.output == "sigmoid"
         self.head = Head(channels[-1], classes, encoder.decoder_stride, sigmoid)
         self.coarse_heads = nn.ModuleList(

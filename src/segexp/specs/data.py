@@ -100,9 +100,9 @@ class AugmentSpec(Spec):
     contrast: float = Field(1.0, ge=1)
     """Largest intensity gain."""
     brightness: NonNegativeFloat = 0.0
-    """Largest intensity offset, in normalised units."""
+    """Largest intensity offset, as a share of an image's spread."""
     noise: NonNegativeFloat = 0.0
-    """Largest standard deviation of added noise, for a third of the samples."""
+    """Largest added noise, likewise, for a third of the samples."""
     blur: Share = 0.0
     """The share of samples that are blurred."""
     low_resolution: Share = 0.0

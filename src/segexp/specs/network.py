@@ -84,7 +84,7 @@ class ModelSpec(Spec):
     output: Literal["softmax", "sigmoid"] = "softmax"
     """`sigmoid` has no background output, so one class takes one channel."""
     deep_supervision: NonNegativeInt = 0
-    """How many coarser decoder levels also get a loss."""
+    """Up to this many coarser levels also get a loss."""
     uniform_layers: NonNegativeInt = 0
     """How many of the first 3x3 convolutions are fixed uniform filters."""
     uniform_weight: Literal["literal", "fan_in"] = "fan_in"

@@ -61,7 +61,7 @@ class StepModule(pl.LightningModule):
         return {"config": self.spec.model_dump(mode="json")}
 
     def configure_optimizers(self) -> list[Optimizer]:
-        return build_optimisers(self.spec, self.network, self.hardware)
+        return build_optimisers(self.spec, self.network)
 
     def on_train_start(self) -> None:
         self.loss_sum = self.loss_sum.to(self.device)

@@ -1,7 +1,7 @@
-"""Muon (Jordan et al. 2024) for convolution kernels.
+"""Muon (Jordan et al. 2024) for convolution kernels in channels-last memory.
 
-torch's own takes matrices only, and orthogonalises them one by one. Here each kernel is flattened,
-and those with as many rows go through in one batch.
+torch's own takes matrices only, and iterates on each in turn. Here kernels are flattened, and the
+iteration runs in batches on their small Gram matrices, which takes a third of the arithmetic.
 """
 
 from collections import defaultdict
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -20,9 +19,9 @@ _ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that both share
 class Muon(torch.optim.Optimizer):
     """Each group needs an `lr`, as a tensor on the parameters' device, and a `weight_decay`."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float, bf16: bool) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float) -> None:
         super().__init__(groups, {"momentum": momentum})
-        self.dtype = torch.bfloat16 if bf16 else torch.float32
+        torch.set_float32_matmul_precision("highest")  # in TF32 the iteration would blow up
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -38,27 +37,34 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
 
             by_rows = defaultdict(list)
-            for kernel, direction in zip(kernels, nesterov, strict=True):
-                # In the order of channels-last memory, so that flattening copies nothing.
-                by_rows[len(kernel)].append((kernel, direction.permute(0, 2, 3, 1).flatten(1)))
+            for pair in zip(kernels, nesterov, strict=True):
+                weights, direction = map(_wide_matrix, pair)
+                by_rows[len(weights)].append((weights, direction))
             for members in by_rows.values():
-                # Columns of zeros change nothing, so they can fill out the batch.
-                batch = pad_sequence([matrix.T for _, matrix in members], batch_first=True).mT
-                updates = orthogonalise(batch, self.dtype).float().mul_(group["lr"])
-                for (kernel, matrix), update in zip(members, updates, strict=True):
-                    target = kernel.permute(0, 2, 3, 1)
-                    scale = _ADAMW_RMS * max(matrix.shape) ** 0.5
-                    target.sub_(update[:, : matrix.shape[1]].view(target.shape), alpha=scale)
+                grams = torch.stack([direction @ direction.T for _, direction in members])
+                factors = orthogonalising_factors(grams) * group["lr"]
+                for (weights, direction), factor in zip(members, factors, strict=True):
+                    weights.addmm_(factor, direction, alpha=-_ADAMW_RMS * weights.shape[1] ** 0.5)
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Push each matrix's singular values to about 1."""
+def orthogonalising_factors(grams: Tensor) -> Tensor:
+    """For each X @ X.T, the matrix F such that F @ X has singular values of about 1.
+
+    Squaring doubles the range of values, so this needs float32.
+    """
     linear, cubic, quintic = _NEWTON_SCHULZ
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x = (matrices / (norms + 1e-12)).to(dtype, memory_format=torch.contiguous_format)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear
-        )
-    return x
+    squared_norms = grams.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-24
+    identity = torch.eye(grams.shape[1], device=grams.device)
+    grams, factors, diagonal = grams / squared_norms, identity, linear * identity
+    for iteration in range(_ITERATIONS):
+        step = torch.baddbmm(grams, grams, grams, beta=cubic, alpha=quintic).add_(diagonal)
+        factors = step @ factors if iteration else step
+        if iteration + 1 < _ITERATIONS:
+            grams = step @ grams @ step
+    return factors * squared_norms.rsqrt()
+
+
+def _wide_matrix(kernel: Tensor) -> Tensor:
+    """A view with no more rows than columns."""
+    matrix = kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
+    return matrix if len(matrix) <= matrix.shape[1] else matrix.T

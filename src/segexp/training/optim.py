@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from segexp.models.hardware import Hardware
 from segexp.specs.train import JobSpec, OptimSpec
 from segexp.training.muon import Muon
 
@@ -31,7 +30,7 @@ def learning_rate(spec: OptimSpec, step: int, total_steps: int) -> float:
     return spec.lr * SCHEDULES[spec.schedule](max(step - start, 0) / max(total_steps - start, 1))
 
 
-def build_optimisers(spec: JobSpec, network: nn.Module, hardware: Hardware) -> list[Optimizer]:
+def build_optimisers(spec: JobSpec, network: nn.Module) -> list[Optimizer]:
     """Rates are tensors, which a captured CUDA graph can read anew at each replay."""
     optim = spec.optim
     device = next(network.parameters()).device
@@ -54,7 +53,7 @@ def build_optimisers(spec: JobSpec, network: nn.Module, hardware: Hardware) -> l
     kind = torch.optim.Adam if optim.name == "adam" else torch.optim.AdamW
     betas = (optim.momentum, 0.99 if optim.name == "muon" else 0.999)
     adam = kind(groups[False], betas=betas, fused=True, capturable=device.type == "cuda")
-    return [adam, Muon(groups[True], _MUON_MOMENTUM, hardware.bf16)] if groups[True] else [adam]
+    return [adam, Muon(groups[True], _MUON_MOMENTUM)] if groups[True] else [adam]
 
 
 def _hidden_kernels(network: nn.Module) -> set[str]:

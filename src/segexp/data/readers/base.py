@@ -53,7 +53,7 @@ class Reader:
         self.window_hu: tuple[float, float] | None = None
         self.named_splits: Mapping[str, NamedSplit] = {}
         self.default_split = "kfold"
-        self.default_steps = 2400
+        self.default_steps = 3000
         self.headerless_axes: str | None = None
         self.plan_facts: dict[str, Any] = {}  # fields of `Plan`, such as `cardiac`
 

@@ -44,7 +44,7 @@ class Phantom(Acdc):
                 "Add data=acdc, data=synapse or data=folder."
             )
         self.plan_facts["synthetic"] = True
-        self.default_steps = 400
+        self.default_steps = 300
         cases = super().find_cases()
         self.named_splits = {}
         return cases
