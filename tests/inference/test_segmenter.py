@@ -13,14 +13,14 @@ import segexp
 from segexp import evaluate, predict
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
-from segexp.inference.prediction import predict_frames
+from segexp.inference.prediction import Prediction
 from segexp.inference.segmenter import _tiled, keep_largest_component
 
 FLIPPING = {"augment": {"flips": "always"}}
 
 
 def probabilities(segmenter, path):
-    prediction = predict_frames(segmenter, segmenter.read([path]), True, False)
+    prediction = Prediction(segmenter, segmenter.read([path]), probabilities=True)
     return np.stack([prediction.probability(index)[0] for index in range(4)])
 
 

@@ -12,7 +12,7 @@ from segexp.data.scans import one_ahead
 from segexp.data.splits import listing
 from segexp.errors import UserError
 from segexp.inference.listing import Scan, check_channel_files, find_scans
-from segexp.inference.prediction import Prediction, predict_frames
+from segexp.inference.prediction import Prediction
 from segexp.inference.records import PREDICTION_FILE, SYNTHETIC_RUN
 from segexp.inference.segmenter import Segmenter, load_run
 from segexp.metrics.cardiac import VENTRICLES, measure_frame
@@ -48,7 +48,7 @@ def predict(spec: PredictSpec) -> int:
         for scan, reading in zip(scans, one_ahead(read, scans), strict=True):
             try:
                 frames = reading.result()
-                yield scan, predict_frames(segmenter, frames, spec.probabilities, spec.uncertainty)
+                yield scan, Prediction(segmenter, frames, spec.probabilities, spec.uncertainty)
             except UserError as error:
                 problems.append(str(error))
 
@@ -103,8 +103,8 @@ class _Writer:
             return f"{_SIGNATURE} {content}. {caveat}".strip()
 
         for index, folder in enumerate(self._class_folders):
-            probability = prediction.probability(index)
-            write_volume(folder / scan.file_name, probability, like, note("probability"))
+            path = folder / scan.file_name
+            write_volume(path, prediction.probability(index), like, note("probability"))
         if prediction.entropy is not None:
             path = self.folder / "uncertainty" / scan.file_name
             write_volume(path, prediction.entropy, like, note("entropy"))

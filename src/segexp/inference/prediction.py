@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,41 +13,41 @@ from segexp.inference.segmenter import Segmenter
 from segexp.volume import Volume
 
 
-@dataclass(frozen=True)
 class Prediction:
     """Arrays are (frames, slices, rows, columns), on the scan's own grid."""
 
-    frames: Sequence[Volume]
-    indices: np.ndarray  # the network's classes: 0, 1, 2, ...
-    entropy: np.ndarray | None
-    grid: Grid
-    # Chunks on the network's grid, in half precision: all classes at full size may not fit.
-    grid_probabilities: Sequence[Tensor]
+    def __init__(
+        self,
+        segmenter: Segmenter,
+        frames: Sequence[Volume],
+        probabilities: bool = False,
+        uncertainty: bool = False,
+    ) -> None:
+        self.frames, self._grid = frames, Grid.of(frames[0], segmenter.plan)
+        shape = (len(frames), *frames[0].shape)
+        # On the network's grid and in half precision: all classes at full size may not fit.
+        kept = (*shape[:2], len(segmenter.plan.classes) + 1, *self._grid.final)
+        self._probabilities = np.empty(kept, np.float16) if probabilities else None
+        self.entropy = np.empty(shape, np.float32) if uncertainty else None
+        self.indices = np.empty(shape, np.uint8)  # the network's classes: 0, 1, 2, ...
+        for number, frame in enumerate(frames):
+            self.indices[number] = segmenter.predict_volume(frame, partial(self._keep, number))
 
     def probability(self, index: int) -> np.ndarray:
         """One class's, the background being 0."""
-        planes = []
-        for chunk in self.grid_probabilities:
-            own = chunk[:, index].float()
+        assert self._probabilities is not None
+        native = np.empty(self.indices.shape, np.float32)
+        for place in np.ndindex(native.shape[:2]):
+            own = torch.from_numpy(self._probabilities[place][index]).float()
             # What lies outside a crop goes to the first of the two.
-            pair = torch.stack([1 - own, own] if index else [own, 1 - own], dim=1)
-            planes.append(self.grid.native_probabilities(pair)[:, min(index, 1)].clone())
-        return torch.cat(planes).clamp_(0, 1).numpy().reshape(self.indices.shape)
+            pair = torch.stack([1 - own, own] if index else [own, 1 - own])
+            native[place] = self._grid.native_probabilities(pair[None])[0, min(index, 1)].numpy()
+        return native.clip(0, 1, out=native)
 
-
-def predict_frames(
-    segmenter: Segmenter, frames: Sequence[Volume], probabilities: bool, uncertainty: bool
-) -> Prediction:
-    grid = Grid.of(frames[0], segmenter.plan)
-    chunks, entropies = [], []
-
-    def watch(_: slice, chunk: Tensor) -> None:
-        if probabilities:
-            chunks.append(chunk.half().cpu())
-        if uncertainty:
-            nats = torch.special.entr(grid.native_probabilities(chunk).clamp(0, 1)).sum(1)
-            entropies.append((nats / math.log(chunk.shape[1])).clamp(0, 1).cpu())
-
-    indices = np.stack([segmenter.predict_volume(frame, watch) for frame in frames])
-    entropy = torch.cat(entropies).numpy().reshape(indices.shape) if uncertainty else None
-    return Prediction(frames, indices, entropy, grid, chunks)
+    def _keep(self, frame: int, slices: slice, chunk: Tensor) -> None:
+        if self._probabilities is not None:
+            self._probabilities[frame, slices] = chunk.half().cpu().numpy()
+        if self.entropy is not None:
+            native = self._grid.native_probabilities(chunk).clamp(min=1e-12)
+            entropy = native.log().mul_(native).sum(1) / -math.log(chunk.shape[1])
+            self.entropy[frame, slices] = entropy.clamp(0, 1).cpu().numpy()
