@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 import segexp
-from segexp import analyze
+from segexp import analyze, train
 from segexp.analysis.findings import choose_view, examine
 from segexp.analysis.subject import open_subject
 from segexp.analysis.wording import advice
@@ -19,6 +18,7 @@ from segexp.models.build import count_parameters
 from segexp.models.layers import fixable_layers
 from segexp.runs import RunFolder, read_table
 from segexp.specs.analyze import AnalyzeSpec
+from segexp.studies.planning import Planner
 from segexp.training.job import Job
 
 QUICK = AnalyzeSpec(run="", cases=1, batches=1)
@@ -84,14 +84,14 @@ def test_the_savings_are_those_of_the_slimmer_network(analysed, trained_run):
         assert 0 < saved.loc[f"model.{key}={value}", "flops_saved_share"] < 1
 
 
-def test_the_command_names_a_sweep_that_repeats_the_run(analysed, small_acdc):
+def test_the_command_is_a_study_whose_baseline_is_the_run(analysed, trained_run, monkeypatch):
+    planned, plan = [], Planner.jobs
+    monkeypatch.setattr(Planner, "jobs", lambda *given: planned.extend(plan(*given)) or planned)
     command = re.search("<pre>(.*)</pre>", (analysed / "analysis.html").read_text())[1]
-    *start, sweep = shlex.split(unescape(command))
-    assert start == ["segexp", "train", "-m"]
-    sweep = yaml.safe_load(Path(sweep.removeprefix("sweeps=")).read_text())
-    assert next(iter(sweep["axes"]["slimming"].values())) == {}
-    assert sweep["fixed"]["data.root"] == str(small_acdc)
-    assert sweep["fixed"]["trainer.max_steps"] == 150
+    assert train.main([*shlex.split(unescape(command))[2:], "--dry-run"]) == 0
+    baseline = planned[0]
+    assert baseline.folder.path.name == trained_run.path.name
+    assert any(job.spec.model != baseline.spec.model for job in planned)
 
 
 def test_the_network_in_memory_is_left_as_it_was(trained_run):
@@ -140,6 +140,15 @@ def test_making_a_uniform_layer_uniform_costs_nothing(tiny, tmp_path):
     assert found.ablation.fixed[1].dice == pytest.approx(0, abs=1e-3)
     assert found.suggestion.fixed[0].reasons == ["costs no Dice", "is nearly uniform already"]
     assert "model.uniform_layers=" in advice(found)
+
+
+def test_a_network_that_ignores_the_image_gets_no_verdicts(trained_run):
+    subject = subject_of(trained_run)
+    subject.segmenter.network.head.conv.weight.data.zero_()
+    found = findings_of(subject)
+    assert all(loss.dice == 0 for loss in found.ablation.levels.values())
+    assert found.level_verdicts == {}
+    assert advice(found).startswith("No suggestion. This run has learned too little")
 
 
 def test_a_reference_network_that_learned_nothing_gets_a_reduced_page(tiny, capsys):

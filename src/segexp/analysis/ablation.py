@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from segexp.models.layers import UniformConv2d, fixable_layers
 from segexp.models.unet import UNet
 
 _BUDGET_FLOPS = 4e12
+_LEAST_DICE_FROM_IMAGE = 0.2
 _THESIS_LAYERS = 4  # so many are always tried as fixed layers; more only while they cost nothing
 _BELOW, _LATERAL = 0, 1  # a decoder level's arguments
 _PIXELS = (0, 2, 3)
@@ -41,17 +42,24 @@ class Loss:
 class Ablation:
     cases: list[str]
     dice: float  # of the untouched network on them
-    levels: dict[int, Loss] = field(default_factory=dict)  # a level and all below it, cut off
-    laterals: dict[int, Loss] = field(default_factory=dict)
-    layers: dict[Layer, Loss] = field(default_factory=dict)  # each kernel made uniform
-    fixed: dict[int, Loss] = field(default_factory=dict)  # the first so many, one filter each
+    image: Loss  # with a blank input
+    levels: dict[int, Loss]  # a level and all below it, cut off
+    laterals: dict[int, Loss]
+    layers: dict[Layer, Loss]  # each kernel made uniform
+    fixed: dict[int, Loss]  # the first so many, one filter each
+
+    @property
+    def is_telling(self) -> bool:
+        """In a network that hardly uses the image, every part looks idle."""
+        return self.image.dice >= _LEAST_DICE_FROM_IMAGE
 
 
 def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ablation:
-    below, lateral = _inlets(subject.segmenter.network)
+    network = subject.segmenter.network
+    below, lateral = _inlets(network)
     layers = [layer for layer in subject.layers if layer.is_spatial]
     layers = [layer for layer in layers if not isinstance(layer.module, UniformConv2d)]
-    passes = 1 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
+    passes = 2 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
     cases = subject.cases[: case_count or _affordable_cases(subject, passes)]
     scans = [subject.read(case) for case in cases]
     with _averaging([*below.values(), *lateral.values()]) as means:
@@ -65,6 +73,7 @@ def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ab
     return Ablation(
         [case.name for case in cases],
         untouched.mean().mean(),
+        loss_with(network.register_forward_pre_hook(lambda _, images: 0 * images[0])),
         {level: loss_with(_constant(inlet, means)) for level, inlet in below.items()},
         {level: loss_with(_constant(inlet, means)) for level, inlet in lateral.items()},
         {layer: loss_with(_uniform_kernels(layer.module)) for layer in layers},

@@ -18,7 +18,6 @@ from segexp.models.unet import UNet
 from segexp.specs.network import InitSpec, ModelSpec
 from segexp.training.gradients import by_level
 
-LEAST_DICE = 0.2  # a network below this has too little to lose
 STARVED_SHARE = 0.01  # of the largest gradient-to-weight ratio of any level
 UNIFORM_SIMILARITY = 0.8
 _SHALLOWEST = 2  # with one level there is no U-Net
@@ -63,7 +62,7 @@ def starved_levels(gradients: Gradients) -> set[int]:
 
 def level_verdicts(gradients: Gradients, ablation: Ablation, margin: float) -> dict[int, str]:
     """`idle` costs no Dice when it is cut off; `dead` gets next to no gradient either."""
-    if not ablation.dice >= LEAST_DICE:
+    if not ablation.is_telling:
         return {}
     starved = starved_levels(gradients)
     return {
@@ -81,7 +80,7 @@ def suggest(
         return Suggestion([], [], f"The depth and layers of {owner} are not options.")
     if spec.init.name == "pretrained":
         return Suggestion([], [], "A slimmer encoder would not fit the run's pretrained weights.")
-    if not ablation.dice >= LEAST_DICE:
+    if not ablation.is_telling:
         return Suggestion([], [], "This run has learned too little to show what it needs.")
 
     def candidate(
@@ -124,7 +123,7 @@ def confirming_sweep(
         "seeds": [0, 1, 2],
         "folds": [0 if subject.summary.fold == "all" else subject.summary.fold],
         "margin": margin,
-        "fixed": overrides,
+        "fixed": overrides | {"study": f"slimming-{subject.summary.key}"},
     }
     return yaml.safe_dump(sweep, sort_keys=False, allow_unicode=True)
 
