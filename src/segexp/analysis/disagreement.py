@@ -76,7 +76,7 @@ def compare_runs(first: Subject, second: Subject) -> Disagreement | None:
     ours, theirs = ([own.index(name) + 1 for name in classes] for own in names)
     pairs = shared_cases(first, second, first.dataset.cases("val"))
     held_out = set(second.dataset.cases("val"))
-    frames, differences, failures = [], [], []
+    frames, differences, failures = [], list[Exhibit](), list[Exhibit]()
     for case, twin in pairs.items():
         if not classes or twin not in held_out:
             continue

@@ -167,7 +167,8 @@ def _add_features(page: SavingPage, runs: Sequence[Findings], view: View) -> Non
 
 def _by_place(run: Findings) -> dict[tuple[str, int, int], Layer]:
     """Labels cannot pair the decoders of networks that differ in depth."""
-    seen, placed = Counter[tuple[str, int]](), {}
+    seen: Counter[tuple[str, int]] = Counter()
+    placed: dict[tuple[str, int, int], Layer] = {}
     for layer in run.features:
         seen[layer.side, layer.level] += 1
         placed[layer.side, layer.level, seen[layer.side, layer.level]] = layer

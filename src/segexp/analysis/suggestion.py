@@ -111,7 +111,7 @@ def confirming_sweep(
     subject: Subject, suggestion: Suggestion, overrides: dict[str, Any], margin: float
 ) -> str:
     """A sweep file: the run as it is against each candidate. `overrides` repeat the run."""
-    variants = {"unchanged": {}} | {
+    variants: dict[str, Any] = {"unchanged": {}} | {
         one.name.removeprefix("model.").replace("=", "_"): {"model": one.changes}
         for one in suggestion.to_try
     }
