@@ -81,6 +81,15 @@ def test_a_resumed_run_with_workers_ends_bit_identical(quick_pretraining):
     torch.testing.assert_close(*map(load_file, last), rtol=0, atol=0)
 
 
+def test_two_ranks_end_with_the_encoder_and_accuracy_of_one(quick_pretraining):
+    choices = (*quick_pretraining, "trainer.max_epochs=1", "model.norm=group", "optim=sgd")
+    one = prepare(spec_of(*choices, "output_dir=one"))
+    two = prepare(spec_of(*choices, "output_dir=two", "trainer=ddp", "trainer.devices=2"))
+    assert run(two).encoders == run(one).encoders
+    last = [load_file(job.folder.kept_encoders()[-1]) for job in (one, two)]
+    torch.testing.assert_close(*last, rtol=0, atol=1e-4)
+
+
 def test_it_builds_the_encoder_that_train_does():
     assert spec_of().encoder_choices() == configure().encoder_choices()
 
