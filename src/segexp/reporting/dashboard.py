@@ -42,10 +42,11 @@ class Dashboard:
 def create_dashboard(spec: DashboardSpec) -> Dashboard:
     study = load_study(Path(spec.study).expanduser())
     entity = spec.entity or os.environ.get("WANDB_ENTITY")
+    project = spec.project or os.environ.get("WANDB_PROJECT") or "segexp"
     if not spec.dry_run:
         _require_account(entity)
     sections = _sections(study)
-    workspace = _workspace(study.name, sections, entity or "", spec.project)
+    workspace = _workspace(study.name, sections, entity or "", project)
     return Dashboard(sections, workspace, None if spec.dry_run else _save(workspace))
 
 

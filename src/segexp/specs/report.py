@@ -27,8 +27,8 @@ class ReportSpec(Spec):
 class DashboardSpec(Spec):
     study: Text
     """The study's folder."""
-    project: Text = "segexp"
-    """The W&B project that the runs logged to."""
+    project: Text | None = None
+    """The W&B project that the runs logged to; by default WANDB_PROJECT, or segexp."""
     entity: Text | None = None
     """The W&B team or user; by default WANDB_ENTITY."""
     dry_run: bool = False

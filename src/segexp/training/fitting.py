@@ -86,7 +86,7 @@ def fit(
 ) -> None:
     """Train to the end, from the folder's checkpoint if it has one."""
     spec = module.spec.trainer
-    with _quiet_lightning(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+    with _quiet_lightning():
         trainer = pl.Trainer(
             accelerator=module.hardware.device.type,
             devices=spec.devices,

@@ -1,0 +1,158 @@
+"""Training speed on ACDC fold 0, side by side with monai_peer.py. Run it on a quiet machine.
+
+python benchmarks/training.py ACDC                       every measure
+python benchmarks/training.py ACDC --only throughput     or some: start, share, throughput, race
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from monai_peer import UNTIMED_STEPS
+
+from segexp.runs import RunFolder, read_table
+
+TARGET_DICE = 0.89
+# What the peer's network and optimiser are in the throughput measure.
+LIKE_THE_PEER = ("data.context=0", "model.deep_supervision=0", "optim=adamw")
+
+
+def timed(*arguments):
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    return time.perf_counter() - start, done.stdout.splitlines()[-1]
+
+
+def train_command(options, *overrides):
+    data = ("data=acdc", f"data.root={options.acdc}", f"logger={options.logger}")
+    output = f"output_dir={tempfile.mkdtemp(dir=options.scratch)}"
+    return ("-m", "segexp.train", *data, output, *overrides)
+
+
+def train(options, *overrides):
+    seconds, line = timed(*train_command(options, *overrides))
+    return seconds, RunFolder(Path(line.removeprefix("Run folder: ")))
+
+
+def peer(options, *arguments):
+    seconds, line = timed(Path(__file__).with_name("monai_peer.py"), options.acdc, *arguments)
+    return json.loads(line) | {"seconds": seconds}
+
+
+def steady_rate(options, *overrides):
+    """Slices per second after the first steps, as the peer measures it."""
+    _, run = train(options, f"trainer.max_steps={options.steps}", *overrides)
+    history = read_table(run.history).query(f"step >= {UNTIMED_STEPS}")
+    span = history.iloc[-1] - history.iloc[0]
+    return span["step"] * run.read_summary().batch_size / span["seconds"]
+
+
+def start(options):
+    helps = [timed("-m", "segexp.train", "--help")[0] for _ in range(5)]
+    waits = []
+    for _ in range(4):  # the first fills the cache
+        begin = time.perf_counter()
+        command = [sys.executable, *train_command(options, "trainer.max_steps=10")]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if line.startswith("Step 1/"))
+            waits.append(time.perf_counter() - begin)
+            process.kill()
+    print(f"--help: {statistics.median(helps):.2f} s")
+    print(f"Warm start to the end of the first step: {statistics.median(waits[1:]):.1f} s")
+
+
+def share(options):
+    import torch
+
+    from segexp.cli.compose import configure
+    from segexp.models.hardware import Hardware
+    from segexp.training.graphs import GraphedStep
+    from segexp.training.job import prepare
+    from segexp.training.losses import supervise
+    from segexp.training.optim import build_optimisers
+    from segexp.training.segmentation import Segmentation, SliceDataModule
+
+    job, hardware = prepare(configure("data=acdc", f"data.root={options.acdc}")), Hardware.choose()
+    data = SliceDataModule(job)
+    data.place_on(hardware.device)
+    module = Segmentation(job, data, hardware).to(hardware.device)
+    optimisers = build_optimisers(job.spec, module.network)
+    images, targets = data.materialise(*(part.to(hardware.device) for part in data.batch(0)))
+
+    def bare_step():
+        with hardware.autocast():
+            outputs = module.network.outputs(images)
+        supervise(module.loss, outputs, targets).backward()
+        for optimiser in optimisers:
+            optimiser.step()
+            optimiser.zero_grad()
+
+    on_gpu = hardware.device.type == "cuda"
+    step = GraphedStep(bare_step, hardware.device) if on_gpu else bare_step
+    for count in (UNTIMED_STEPS, options.steps):
+        begin = time.perf_counter()
+        for _ in range(count):
+            step()
+        if on_gpu:
+            torch.cuda.synchronize()
+    bare, whole = count * len(images) / (time.perf_counter() - begin), steady_rate(options)
+    print(f"Default recipe: {whole:.0f} slices/s, {whole / bare:.0%} of the bare step ({hardware})")
+
+
+def throughput(options):
+    ours = steady_rate(options, *LIKE_THE_PEER)
+    print(f"Same network and optimiser: segexp {ours:.0f} slices/s")
+    for name, flags in (("plain", ()), ("tuned", ("--tuned",))):
+        same = ("--network", "segexp", "--steps", options.steps, "--unscored")
+        theirs = peer(options, *same, *flags)["slices_per_second"]
+        print(f"  {name} MONAI {theirs:.0f} slices/s; segexp is {ours / theirs:.2f} times as fast")
+
+
+def race(options):
+    """Both rates decay to zero, so each side gets whole runs of rising length, from a cold cache."""
+
+    def ours(steps):
+        seconds, run = train(options, f"trainer.max_steps={steps}")
+        return {"seconds": seconds, "dice": run.read_summary().scores["val"].mean_dice}
+
+    def theirs(steps):
+        return peer(options, "--tuned", "--steps", steps, "--lr", options.peer_lr)
+
+    sides = {"segexp": (ours, options.our_steps), "tuned MONAI": (theirs, options.peer_steps)}
+    for name, (run, ladder) in sides.items():
+        for steps in ladder:
+            os.environ["SEGEXP_CACHE"] = tempfile.mkdtemp(dir=options.scratch)
+            result = run(steps)
+            print(f"{name}, {steps} steps: Dice {result['dice']:.4f} in {result['seconds']:.0f} s")
+            if result["dice"] >= TARGET_DICE:
+                break
+
+
+def main():
+    measures = {measure.__name__: measure for measure in (start, share, throughput, race)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("acdc")
+    parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
+    parser.add_argument("--steps", type=int, default=150, help="for rates; use 1000 on a GPU")
+    parser.add_argument("--our-steps", type=int, nargs="+", default=(400, 600, 900))
+    parser.add_argument("--peer-steps", type=int, nargs="+", default=(1500, 2250, 3400))
+    parser.add_argument("--peer-lr", type=float, default=3e-3)
+    parser.add_argument("--logger", default="wandb")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as options.scratch:
+        os.environ.update(WANDB_MODE="offline", SEGEXP_CACHE=f"{options.scratch}/cache")
+        for name in options.only:
+            measures[name](options)
+
+
+if __name__ == "__main__":
+    main()
