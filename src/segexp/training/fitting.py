@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import pytorch_lightning as pl
-import torch
 import yaml
 from filelock import FileLock, Timeout
 

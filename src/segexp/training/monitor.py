@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
-import torch
 
 from segexp.reporting.tracking import Tracker
 from segexp.runs import RunFolder, write_table
@@ -97,9 +96,7 @@ class Monitor(pl.Callback):
             return {}
         modes = {layer: layer.training for layer in module.network.modules()}
         module.network.eval()
-        # Each scan has a shape of its own, and tuning kernels for it would cost more than it saves.
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            columns = self.validate()
+        columns = self.validate()
         for layer, training in modes.items():
             layer.training = training
         return columns
