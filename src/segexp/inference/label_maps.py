@@ -150,7 +150,7 @@ def _cases(pairs: Sequence[Pair]) -> list[Case]:
         for case in Acdc(DataSpec(name="acdc", root=str(root))).find_cases()
     }
     matches = [_PHASE.fullmatch(pair.name) for pair in pairs]
-    frames = defaultdict(list)
+    frames: dict[str, list[int]] = defaultdict(list)
     for match in filter(None, matches):
         frames[match[1]] += [int(match[3])] if match[3] else []
 

@@ -112,7 +112,7 @@ def _example(dice: float, scan: LabelledScan, pred: np.ndarray) -> Example:
     labelled = np.flatnonzero((scan.truth | pred).any(axis=(1, 2)))
     worst = int(np.count_nonzero(scan.truth != pred, axis=(1, 2)).argmax())
     places = np.linspace(0, 1, 2 * _EXAMPLE_SLICES - 1)[1::2]
-    spread = np.quantile(labelled, places, method="nearest") if len(labelled) else []
+    spread = np.quantile(labelled, places, method="nearest").tolist() if len(labelled) else []
     chosen = sorted({worst, *spread})
     image = scan.image.array[0, chosen].astype(np.float32)
     return Example(dice, image, scan.truth[chosen], pred[chosen])

@@ -159,8 +159,8 @@ def _tiled(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> T
         bells.append(torch.signal.windows.gaussian(patch, std=patch / 6, device=images.device))
     weights = torch.outer(*bells)
     total = images.new_zeros(len(images), len(plan.classes) + 1, *images.shape[-2:])
-    for tile in product(*spans):
-        total[(..., *tile)] += softmax(images[(..., *tile)]) * weights
+    for down, across in product(*spans):
+        total[..., down, across] += softmax(images[..., down, across]) * weights
     return (total / total.sum(1, keepdim=True))[..., :rows, :columns]
 
 
