@@ -39,9 +39,7 @@ class LocalLauncher(Launcher):
     """Each run in a process of its own, on a device that is free."""
 
     def __init__(self, **options: Any) -> None:
-        from segexp.specs.sweep import LauncherSpec
-
-        self.spec = LauncherSpec.parse(options)
+        self.local_options = options
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig

@@ -1,5 +1,6 @@
 """`train -m`: what the sweeper and the launcher do once Hydra has handed over."""
 
+import logging
 import shlex
 import signal
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,6 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, open_dict
 
-from hydra_plugins.segexp_plugins import LocalLauncher, StudySweeper
 from segexp.cli.board import live_board, print_dry_run, print_ending
 from segexp.cli.compose import explaining_mistakes
 from segexp.cli.display import console
@@ -27,14 +27,17 @@ from segexp.studies.tasks import Task
 from segexp.studies.workers import start_server
 
 if TYPE_CHECKING:
+    from hydra_plugins.segexp_plugins import LocalLauncher, StudySweeper
     from segexp.training.job import Job
 
 
-def run_study(sweeper: StudySweeper, arguments: Sequence[str]) -> None:
+def run_study(sweeper: "StudySweeper", arguments: Sequence[str]) -> None:
     grid = expand(sweeper.files, arguments)
     cells = compose_cells(grid, partial(_compose, sweeper))
     specs, launcher = [cell.spec for cell in cells], sweeper.launcher
-    local = launcher.spec if isinstance(launcher, LocalLauncher) else None
+    # Hydra loads a plugin's module twice, which defeats isinstance.
+    options = getattr(launcher, "local_options", None)
+    local = LauncherSpec.parse(options) if options else None
     if local and not sweeper.dry_run:
         start_server(specs)
     from segexp.studies.planning import Planner, record_study
@@ -65,7 +68,7 @@ def run_study(sweeper: StudySweeper, arguments: Sequence[str]) -> None:
     return None
 
 
-def run_trials(launcher: LocalLauncher, trials: Sequence[Sequence[str]]) -> list[JobReturn]:
+def run_trials(launcher: "LocalLauncher", trials: Sequence[Sequence[str]]) -> list[JobReturn]:
     """For other sweepers, such as Optuna's. Each trial returns its validation Dice."""
     configs = [_compose(launcher, list(overrides)) for overrides in trials]
     for config in configs:
@@ -79,7 +82,9 @@ def run_trials(launcher: LocalLauncher, trials: Sequence[Sequence[str]]) -> list
 
     tasks = _tasks(list(map(Planner().job, specs)))
     _point_hydra_at_the_study(launcher.config, tasks)
-    _run_locally(tasks, launcher.spec)
+    _run_locally(tasks, LauncherSpec.parse(launcher.local_options))
+    # From here on a sweeper's log is worth showing: it names the best trial.
+    logging.getLogger("hydra_plugins").parent = logging.getLogger("segexp")
     return [
         JobReturn(
             overrides,
@@ -92,7 +97,7 @@ def run_trials(launcher: LocalLauncher, trials: Sequence[Sequence[str]]) -> list
     ]
 
 
-def _compose(plugin: StudySweeper | LocalLauncher, overrides: list[str]) -> DictConfig:
+def _compose(plugin: "StudySweeper | LocalLauncher", overrides: list[str]) -> DictConfig:
     with explaining_mistakes():
         config = plugin.hydra_context.config_loader.load_sweep_config(plugin.config, overrides)
     HydraConfig.instance().set_config(config)  # for values such as ${hydra:runtime.cwd}

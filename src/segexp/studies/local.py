@@ -23,6 +23,7 @@ class LocalQueue:
         self.waiting = [task for task in tasks if task.state == "queued"]
         self.busy: dict[Worker, tuple[Task, Devices]] = {}
         self.spare: dict[Worker, Devices] = {}
+        self.leaving: list[Worker] = []
 
     def run(self, on_change: Callable[[], None]) -> None:
         try:
@@ -46,7 +47,14 @@ class LocalQueue:
             if devices := self.slots.take(task.job.spec.trainer.devices):
                 self._start(task, devices)
         while self.spare:
-            self.spare.popitem()[0].close()
+            self._dismiss(self.spare.popitem()[0])
+        for worker in [worker for worker in self.leaving if not worker.process.is_alive()]:
+            self.leaving.remove(worker)
+            worker.close()
+
+    def _dismiss(self, worker: Worker) -> None:
+        worker.dismiss()
+        self.leaving.append(worker)
 
     def _start(self, task: Task, devices: Devices) -> None:
         worker = next((worker for worker, own in self.spare.items() if own == devices), None)
@@ -70,10 +78,12 @@ class LocalQueue:
         if isinstance(message, int):
             task.steps_done = message
             return
-        if message is None and worker.runs < self.runs_per_process:
+        if message is not None:
+            worker.close()
+        elif worker.runs < self.runs_per_process:
             self.spare[worker] = devices
         else:
-            worker.close()
+            self._dismiss(worker)
         del self.busy[worker]
         self.slots.release(devices)
         if message is None:
@@ -83,7 +93,8 @@ class LocalQueue:
 
     def _stop(self) -> None:
         """Give each run time to save a checkpoint. A second Ctrl-C does not wait."""
-        workers, deadline = [*self.busy, *self.spare], time.monotonic() + SECONDS_TO_SAVE
+        workers = [*self.busy, *self.spare, *self.leaving]
+        deadline = time.monotonic() + SECONDS_TO_SAVE
         try:
             for worker in workers:
                 worker.process.terminate()

@@ -87,4 +87,4 @@ def _fastest_split(runs: int, cores: int) -> int:
     def duration(at_once: int) -> float:
         return math.ceil(runs / at_once) / _threads(cores // at_once) ** _THREAD_SCALING
 
-    return min(range(1, cores + 1), key=duration)
+    return min(range(min(runs, cores), 0, -1), key=duration)

@@ -68,9 +68,13 @@ class Worker:
         with suppress(ConnectionError):  # its death shows when it is next read
             self.connection.send(job)
 
+    def dismiss(self) -> None:
+        """Let it end by itself, which takes a while with CUDA."""
+        self.connection.close()
+
     def close(self, patience_seconds: float = SECONDS_TO_SAVE) -> int | None:
         """Its exit code. Whatever it started goes with it."""
-        self.connection.close()
+        self.dismiss()
         self.process.join(patience_seconds)
         self.process.kill()
         with suppress(ProcessLookupError, PermissionError):
@@ -90,11 +94,11 @@ def _serve(connection: Connection, environment: Mapping[str, str], threads: int)
     with suppress(EOFError, ConnectionError):
         while True:
             failure = _attempt(connection.recv(), connection)
-            connection.send(failure)
             if failure:
-                return
+                return connection.send(failure)
             gc.collect()
-            torch.cuda.empty_cache()
+            torch.cuda.empty_cache()  # the slot's next run may start before this process is gone
+            connection.send(None)
 
 
 def _attempt(job: "Job", connection: Connection) -> str | None:
@@ -115,7 +119,7 @@ def _attempt(job: "Job", connection: Connection) -> str | None:
         message = str(error) if expected else f"{type(error).__name__}: {error}"
         with suppress(OSError):
             print(f"Error: {message}" if expected else traceback.format_exc())
-        return message.strip().partition("\n")[0]
+        return message.strip().partition("\n")[0] or "It failed."
     return None
 
 

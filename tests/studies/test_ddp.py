@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+import segexp
+from segexp import train
+from segexp.errors import UserError
+from segexp.runs import read_table, run_folders
+from segexp.specs.train import TrainerSpec
+from segexp.training.distributed import Rank
+
+# Without momentum or decay, a step of SGD is the gradient.
+GRADIENT = (
+    *("optim=sgd", "optim.momentum=0", "optim.weight_decay=0", "optim.warmup=0", "optim.lr=0.1"),
+    *("model.norm=group", "loss=dice_ce", "trainer.precision=fp32", "trainer.max_steps=2"),
+)
+
+
+def test_two_ranks_train_like_one_and_a_failed_job_spares_the_others(
+    quick, probe, diary, weights, no_report
+):
+    gains = ["downsampling.options.gain=1,2,3", "+downsampling.options.fates={g2:raise}"]
+    ddp = ["trainer=ddp", "trainer.devices=2"]
+    assert train.main(["-m", *quick, *GRADIENT, *probe, *gains, *ddp]) == 1
+    folders = run_folders(Path("outputs/study"))
+    assert [folder.summary.exists() for folder in folders] == [True, False, True]
+    assert "made to fail" in folders[1].log.read_text()
+    seen = {(entry["gain"], entry["rank"], entry["slices"]) for entry in diary()}
+    assert seen == {(gain, rank, 2) for gain in (1, 2, 3) for rank in (0, 1)}
+    assert len({entry["pid"] for entry in diary()}) == 6
+
+    alone = segexp.fit(*quick, *GRADIENT, "downsampling=maxpool")
+    untrained = segexp.fit(*quick, *GRADIENT, "downsampling=maxpool", "optim.lr=1e-30")
+    step = weights(alone) - weights(untrained)
+    assert torch.dist(weights(folders[0]), weights(alone)) < 1e-4 * step.norm()
+    one, two = (read_table(folder.cases) for folder in (alone, folders[0]))
+    assert one[["case", "class"]].equals(two[["case", "class"]])
+    assert one["dice"].to_list() == pytest.approx(two["dice"].to_list(), abs=1e-3)
+
+
+def slurm_rank(monkeypatch, trainer, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    return Rank.of_this_process(TrainerSpec(strategy="ddp", **trainer), False, Path())
+
+
+def test_a_batch_script_with_one_task_still_gets_every_rank(monkeypatch):
+    assert not slurm_rank(monkeypatch, {"devices": 2}, NTASKS=1, JOB_ID=5).started_by_slurm
+
+
+def test_tasks_on_several_nodes_number_themselves_and_meet_afresh_after_a_requeue(monkeypatch):
+    shape = {"devices": 4, "num_nodes": 2}
+    rank = slurm_rank(monkeypatch, shape, STEP_NUM_TASKS=8, STEP_NUM_NODES=2, NODEID=1, LOCALID=2)
+    assert rank.number == 6
+    assert slurm_rank(monkeypatch, shape, NODEID=0).meeting == rank.meeting
+    assert slurm_rank(monkeypatch, shape, RESTART_COUNT=1).meeting != rank.meeting
+    with pytest.raises(UserError, match="--nodes=2 --ntasks-per-node=4"):
+        slurm_rank(monkeypatch, shape, STEP_NUM_TASKS=2)
