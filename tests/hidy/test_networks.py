@@ -5,7 +5,7 @@ from monai.networks import nets
 
 from segexp import UNet, UserError
 from segexp.cli.compose import configure
-from segexp.models.build import build_network
+from segexp.models.build import build_network, synchronise_batch_norms
 from segexp.models.laterals import AttentionGate, Concat, NoLateral
 from segexp.models.transfer import transfer
 from segexp.specs.data import Intensity, Plan
@@ -68,6 +68,20 @@ def test_any_kind_of_timm_encoder_fits_any_image(encoder):
     logits.square().sum().backward()
     assert logits.shape == (2, 3, 37, 53)
     assert [name for name, p in network.named_parameters() if p.grad is None] == []
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "choices",
+    ["model=resnet50_unet model.encoder=test_efficientnet", "model=hidy_unet model.channels=4"],
+)
+def test_synchronised_batch_norms_compute_the_same(choices):
+    spec, images = configure(*choices.split()), torch.randn(1, 3, 64, 64)
+    network = build_network(spec, PLAN, 0).eval()
+    before, names = network(images), list(network.state_dict())
+    synchronise_batch_norms(network, spec)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
+    assert torch.equal(network(images), before) and list(network.state_dict()) == names
 
 
 @torch.no_grad()

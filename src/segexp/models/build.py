@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from segexp.errors import UserError
+from segexp.errors import UserError, import_extra
 from segexp.models.init import seeded
 from segexp.models.network import Network
 from segexp.models.references import Reference
@@ -31,6 +31,15 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
             f"{height} x {width} patch. Lower model.depth or raise data.patch_size."
         )
     return network
+
+
+def synchronise_batch_norms(network: nn.Module, spec: NetworkSpec) -> None:
+    """Across ranks. torch's own conversion drops the activation that timm's norms hold."""
+    if spec.model.encoder:
+        import_extra("timm.layers", "encoders").convert_sync_batchnorm(network)
+    else:
+        nn.SyncBatchNorm.convert_sync_batchnorm(network)
+    network.train(network.training)  # a frozen encoder's new norms must be frozen too
 
 
 def count_parameters(network: nn.Module) -> dict[str, int]:

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from segexp.errors import UserError
 from segexp.files import write_text
 from segexp.inference.checkpoint import read_checkpoint
+from segexp.models.build import synchronise_batch_norms
 from segexp.models.hardware import Hardware
 from segexp.reporting.tracking import Tracker
 from segexp.runs import RunFolder
@@ -85,13 +86,14 @@ def fit(
 ) -> None:
     """Train to the end, from the folder's checkpoint if it has one."""
     spec = module.spec.trainer
+    if spec.world_size > 1 and module.hardware.device.type == "cuda":
+        synchronise_batch_norms(module.network, module.spec)
     with _quiet_lightning():
         trainer = pl.Trainer(
             accelerator=module.hardware.device.type,
             devices=spec.devices,
             num_nodes=spec.num_nodes,
             strategy="ddp" if spec.world_size > 1 else "auto",
-            sync_batchnorm=spec.world_size > 1 and module.hardware.device.type == "cuda",
             use_distributed_sampler=False,
             plugins=[AtomicCheckpointIO(), StartedRanks(spec.devices)],
             callbacks=[*callbacks, Checkpointer(folder.checkpoint, spec.checkpoint_seconds)],
