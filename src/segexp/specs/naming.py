@@ -62,6 +62,9 @@ def with_names(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, An
         if values.get("study") is None:
             axes.pop("data", None)  # the study is then named after it
         values = values | {"variant": variant_name(axes), "axes": axes}
+    init = values.get("init")
+    if isinstance(init, dict) and init.get("weights") not in (None, "hub"):
+        init["weights"] = str(Path(str(init["weights"])).expanduser().absolute())
     data = values.get("data")
     for key in ("root", "split"):
         if isinstance(data, dict) and data.get(key):
