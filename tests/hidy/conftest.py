@@ -28,7 +28,7 @@ def quick_pretraining(shapes, narrow):
     return (
         *narrow,
         *(f"data.root={shapes}", "data.size=24", "data.batch_size=16", "optim=adamw"),
-        *("optim.lr=0.02", "trainer.accelerator=cpu", "trainer.precision=fp32"),
+        *("optim.lr=0.02", "data.workers=0", "trainer.accelerator=cpu", "trainer.precision=fp32"),
     )
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import segexp.cli.pretraining  # noqa: F401  (registers the config's defaults)
 from segexp import pretrain
-from segexp.cli import pretraining as _  # noqa: F401  (registers the config's defaults)
 from segexp.cli.compose import compose_values, configure
 from segexp.inference.checkpoint import network_weights, read_checkpoint
 from segexp.runs import RunFolder, read_table
@@ -102,7 +102,7 @@ def test_the_papers_pretraining_goes_by_its_name(capsys):
 
 
 def test_without_data_it_says_synthetic_and_a_repeat_trains_nothing(narrow, capsys):
-    for _repeat in range(2):
+    for _ in range(2):
         pretrain.main([*narrow, "trainer.max_steps=2", "keep_epochs=[]"])
     shown = capsys.readouterr().out
     assert "synthetic" in shown and shown.count("already done") == 1

@@ -28,7 +28,7 @@ class PhotoSpec(Spec):
     smallest_crop: float = Field(0.35, gt=0, le=1)
     """The least share of an image's area that a random crop covers."""
     workers: NonNegativeInt | None = None
-    """Loading processes per device; by default none on a CPU, and the spare cores for a GPU."""
+    """Loading processes per device; by default one for a CPU, and the spare cores for a GPU."""
 
 
 class PretrainSpec(JobSpec):

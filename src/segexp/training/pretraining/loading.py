@@ -67,8 +67,9 @@ class PhotoDataModule(pl.LightningDataModule):
         spec = self.job.spec
         self.batches = PhotoBatches(self.job, self.trainer.global_rank, self.trainer.world_size)
         self.on_gpu = self.trainer.strategy.root_device.type == "cuda"
-        spare = min(usable_cores() // spec.trainer.devices - 1, _MOST_WORKERS) * self.on_gpu
-        self.workers = max(spare, 0) if spec.data.workers is None else spec.data.workers
+        spare = max(usable_cores() // spec.trainer.devices - 1, 0)
+        usual = min(spare, _MOST_WORKERS if self.on_gpu else 1)
+        self.workers = usual if spec.data.workers is None else spec.data.workers
 
     def train_dataloader(self) -> Iterator[Batch]:
         assert self.trainer is not None
