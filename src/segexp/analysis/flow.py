@@ -41,7 +41,8 @@ def measure_gradients(subject: Subject, batches: int | None = None) -> Gradients
     for step in range(batches):
         images, targets = data.materialise(*(part.to(hardware.device) for part in data.batch(step)))
         with seeded(step, "dropout"), hardware.autocast():
-            outputs = network.outputs(images)
+            # Deep supervision would send gradients to a level that the prediction never hears.
+            outputs = [network(images)]
         gradients = torch.autograd.grad(
             supervise(loss, outputs, targets), list(weights.values()), materialize_grads=True
         )

@@ -24,8 +24,8 @@ LEVELS = (
 LEVEL_TABLE = "Levels. The Dice lost by cutting each one off, and its gradients."
 UNCUT_LEVELS = "Levels. Only those of segexp's U-Net can be cut off, so here are gradients alone."
 GRADIENTS = (
-    "Gradients of the run's own loss on its own training batches, at the final weights, for every "
-    f"convolution that learns. Near zero means below {NEAR_ZERO:g}. Adam and Muon rescale "
+    "Gradients of the run's own loss on its own training batches, at the final weights and without "
+    f"deep supervision. Near zero means below {NEAR_ZERO:g}. Adam and Muon rescale "
     "gradients, so a small one does not show that a layer is idle; the Dice lost does."
 )
 FIRST_AND_BOTTOM = "Gradients at the top and at the bottom. Each panel has a scale of its own."
