@@ -33,7 +33,7 @@ def diary(tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("segexp.cli.study._report", lambda tasks: None)
+    monkeypatch.setattr("segexp.cli.study._report", lambda tasks, is_new: None)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def live_board(tasks: Sequence[Task]) -> Iterator[Callable[[], None]]:
     """A line for each run that ends and, in a terminal, a table of the others."""
     terminal, start = console(), time.monotonic()
     open_tasks = [task for task in tasks if task.state == "queued"]
-    shown = dict.fromkeys(open_tasks, "queued")
+    shown = dict.fromkeys(open_tasks, ("queued", ""))
     resumed_at: dict[Task, int] = {}
 
     def time_left() -> str:
@@ -44,8 +44,8 @@ def live_board(tasks: Sequence[Task]) -> Iterator[Callable[[], None]]:
     def refresh() -> None:
         footer = f"{tally(tasks)}{time_left()}"
         for task in open_tasks:
-            if task.state != shown[task]:
-                shown[task] = task.state
+            if (task.state, task.place) != shown[task]:
+                shown[task] = task.state, task.place
                 if task.state not in ("queued", "running"):
                     terminal.print(f"{_outcome(task)} [{footer}]")
                 elif not terminal.is_terminal:

@@ -55,13 +55,15 @@ def run_study(sweeper: "StudySweeper", arguments: Sequence[str]) -> None:
     )
     if sweeper.dry_run:
         return _dry_run(tasks, local or LauncherSpec())
-    record_study(grid, jobs, planner, shlex.join(["segexp", "train", *TYPED.get()]))
+    command = shlex.join(["segexp", "train", *TYPED.get()])
+    record_study(grid, jobs, planner, command)
     if local:
         _run_locally(tasks, local)
     else:
         _run_elsewhere(tasks, cells, launcher, sweeper.config)
     print_ending(tasks)
-    _report(tasks)
+    record_study(grid, jobs, planner, command)  # another command may have written it meanwhile
+    _report(tasks, is_new=done < len(tasks))
     states = {task.state for task in tasks}
     if states != {"finished"}:
         raise Unfinished(CRASHED_RUN if "failed" in states else FAILED_RUN)
@@ -170,7 +172,7 @@ def _dry_run(tasks: Sequence[Task], spec: LauncherSpec) -> None:
     print_dry_run(tasks, {name: measure_cost(job) for name, job in jobs.items()}, at_once)
 
 
-def _report(tasks: Sequence[Task]) -> None:
+def _report(tasks: Sequence[Task], *, is_new: bool) -> None:
     from segexp.reporting.report import print_report, write_report
     from segexp.reporting.tracking import Tracker
     from segexp.specs.report import ReportSpec
@@ -183,7 +185,7 @@ def _report(tasks: Sequence[Task]) -> None:
     except UserError as error:
         return console().print(f"No report: {error}")
     print_report(report)
-    if any(task.log for task in tasks) and not report.verdicts.empty:  # something is new
+    if is_new and not report.verdicts.empty:
         with Tracker(job.spec.logger, report.page.parent, job.study, "verdicts", {}) as tracker:
             tracker.log_table("verdicts", report.verdicts)
             tracker.summarise({"answer": report.answer})

@@ -79,14 +79,18 @@ def _submit(launcher: Launcher, overrides: Sequence[Sequence[str]]) -> Sequence[
 def _poll(jobs: dict[Task, Any]) -> None:
     """Settle and remove the jobs that have left the queue."""
     try:
-        listing = _ask("squeue", "--me", "--array", "--noheader", "--format=%i %T")
+        listing = _ask("squeue", "--me", "--array", "--noheader", "--format=%i %T %r")
     except UserError:  # a busy controller; the jobs go on
         return
-    states = dict(line.split() for line in listing.splitlines())
+    states = {
+        name: rest for name, *rest in (line.split(maxsplit=2) for line in listing.splitlines())
+    }
     for task, job in list(jobs.items()):
         task.place, task.log = f"job {job.job_id}", job.paths.stdout
         if job.job_id in states:
-            task.state = "queued" if states[job.job_id] == "PENDING" else "running"
+            state, reason = states[job.job_id]
+            task.state = "queued" if state == "PENDING" else "running"
+            task.place += f": {reason}" * (reason != "None")
             with suppress(UserError):
                 task.steps_done = int(read_table(task.job.folder.history)["step"].max())
         else:

@@ -89,7 +89,8 @@ def _still_comparable(
             return job if job.folder == folder else None
         return None
 
-    outcomes = [(run, remade(run)) for run in earlier]
+    planned = {_planned(job).folder for job in jobs}
+    outcomes = [(run, remade(run)) for run in earlier if run.folder not in planned]
     # If a variant's settings have changed, those that this command leaves out are stale too.
     changed = any(job is None for run, job in outcomes if run.variant in specs)
     return [

@@ -26,15 +26,16 @@ if TYPE_CHECKING:
 
 SECONDS_TO_SAVE = 30
 
-_CONTEXT = multiprocessing.get_context("forkserver")
 # A process must have started neither CUDA nor a pool of threads when it forks.
 _FORKABLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
 
 
 def start_server(specs: Iterable[TrainSpec]) -> None:
     """Returns at once, so that the server imports while the study is being checked."""
+    if sys.platform == "win32":
+        raise UserError("Parallel studies need Linux or macOS. Use WSL, or hydra/launcher=basic.")
     modules = {name for spec in specs for name in _libraries(spec)}
-    _CONTEXT.set_forkserver_preload([*sorted(modules), "segexp.studies.preload"])
+    multiprocessing.set_forkserver_preload([*sorted(modules), "segexp.studies.preload"])
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the study to answer
     try:
         with patch.dict(os.environ, _FORKABLE):
@@ -56,9 +57,10 @@ class Worker:
     """Takes jobs. For each it sends the steps done, and at last None, or a failure's message."""
 
     def __init__(self, environment: Mapping[str, str], threads: int) -> None:
-        self.connection, theirs = _CONTEXT.Pipe()
+        context = multiprocessing.get_context("forkserver")
+        self.connection, theirs = context.Pipe()
         arguments = (theirs, {**os.environ, **environment}, threads)
-        self.process = _CONTEXT.Process(target=_serve, args=arguments)
+        self.process = context.Process(target=_serve, args=arguments)
         self.process.start()
         theirs.close()
         self.runs = 0
