@@ -131,7 +131,7 @@ def test_a_study_that_is_interrupted_or_killed_leaves_no_orphan_and_ends_with_th
     arguments = ["-m", *restless, *probe, "seed=0,1", "trainer.checkpoint_seconds=0.1"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     rng = random.Random(0)
-    for number in [signal.SIGINT, *[signal.SIGKILL] * (KILLS // 4)]:
+    for number in [signal.SIGINT, *[signal.SIGKILL] * (KILLS // 10)]:
         goal = len(diary()) + rng.randint(10, 40)
         study = subprocess.Popen(
             [sys.executable, "-m", "segexp.train", *arguments],

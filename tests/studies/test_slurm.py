@@ -60,6 +60,8 @@ def test_jobs_that_are_preempted_or_meet_the_time_limit_resume(
 def test_each_rank_is_a_task_and_a_killed_job_costs_only_itself(
     quick, exported, diary, no_report, capsys
 ):
+    if max(int(cpus.strip("+")) for cpus in slurm("sinfo", "-h", "--format=%c").split()) < 2:
+        pytest.skip("no node has two CPUs")
     arguments = [*SLURM, *quick, *exported, "trainer.max_steps=2", "downsampling.options.gain=1,2"]
     arguments += ["+downsampling.options.fates={g1:kill}", "trainer=ddp", "trainer.devices=2"]
     assert train.main(arguments) == 1

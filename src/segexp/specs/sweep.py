@@ -17,7 +17,7 @@ def _dotted(values: object, prefix: str = "") -> Any:
     """`trainer: {max_steps: 5}` is `trainer.max_steps: 5`."""
     if not isinstance(values, Mapping):
         return values or {}
-    flat = {}
+    flat: dict[str, object] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping)
         flat |= _dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

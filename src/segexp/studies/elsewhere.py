@@ -38,7 +38,8 @@ def _run_on_slurm(launcher: Any, queued: Queued, on_change: Callable[[], None]) 
         trainer = task.job.spec.trainer
         arrays[trainer.num_nodes, trainer.devices, trainer.accelerator][task] = overrides
     launcher.params["submitit_folder"] = f"{launcher.config.hydra.sweep.dir}/.slurm/%j"
-    asked, jobs = dict(launcher.params), {}
+    asked = dict(launcher.params)
+    jobs: dict[Task, Any] = {}
     try:
         for array in arrays.values():
             launcher.params = asked | _resources(next(iter(array)).job.spec.trainer, asked)

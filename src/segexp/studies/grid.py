@@ -68,7 +68,7 @@ def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
     if not axes:  # repeats of one run, which is named as it would be alone
         axes, settings = {"": [Variant(settings)]}, {}
 
-    _refuse_too_many([len(part) or 1 for part in (*axes.values(), seeds, folds)])
+    _refuse_too_many([*map(len, axes.values()), len(seeds) or 1, len(folds) or 1])
     first, last = Variant(overrides=_lines(sweep.fixed)), Variant(overrides=given)
     # Typed axes come last, so that they too win over a file's named sets of overrides.
     crossed = [
@@ -154,8 +154,8 @@ def _file_axes(sweep: SweepSpec, typed: Mapping[str, list[str]]) -> dict[str, li
         if len(typed.get(key, ())) < 2:  # several typed values take the factors' place
             label = f"{key}_factor"
             shown = _values([f"{label}={factor:g}" for factor in factors])
-            points = zip(shown, factors, strict=True)
-            axes[label] = [Variant({label: name}, factors={key: factor}) for name, factor in points]
+            pairs = zip(shown, factors, strict=True)
+            axes[label] = [Variant({label: name}, factors={key: factor}) for name, factor in pairs]
     return axes
 
 

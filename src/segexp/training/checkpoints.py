@@ -75,7 +75,8 @@ class Checkpointer(pl.Callback):
         while self.handlers:
             signal.signal(*self.handlers.popitem())
 
-    on_exception = on_train_end
+    def on_exception(self, *_: object) -> None:
+        self.on_train_end()
 
     def _note(self, number: int, frame: object) -> None:
         if number == self.received == signal.SIGINT:  # a second Ctrl-C does not wait
