@@ -8,7 +8,8 @@ import pytest
 # Before torch and wandb are imported: tests share the cores, and never reach a service.
 os.environ.update(OMP_NUM_THREADS="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(ORT_DISABLE_TELEMETRY="1")
-for name in ("ACDC_ROOT", "SYNAPSE_ROOT", "WANDB_API_KEY", "WANDB_PROJECT", "WANDB_ENTITY"):
+_ROOTS = ("ACDC_ROOT", "SYNAPSE_ROOT", "IMAGENET_ROOT")
+for name in (*_ROOTS, "WANDB_API_KEY", "WANDB_PROJECT", "WANDB_ENTITY"):
     os.environ.pop(name, None)
 
 

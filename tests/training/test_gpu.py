@@ -1,5 +1,7 @@
 """The GPU path: guarded on tensors without data everywhere, and run where there is a GPU."""
 
+import signal
+
 import pytest
 import torch
 
@@ -78,7 +80,7 @@ def test_a_run_stopped_on_a_gpu_resumes_anywhere(tiny, monkeypatch, resumed_on):
     save = Checkpointer.on_train_batch_end
 
     def stop_midway(self, trainer, module, *rest):
-        self.terminated = module.progress.steps_done == 15
+        self.received = signal.SIGTERM if module.progress.steps_done == 15 else 0
         save(self, trainer, module, *rest)
 
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
