@@ -167,9 +167,9 @@ def test_two_runs_that_differ_in_depth_and_classes(trained_run, tiny, small_acdc
     moved = moved.rename(tmp_path / "moved")
     arguments = [f"run={trained_run.path}", f"other={other.path}", "output=out", "batches=1"]
     assert analyze.main(arguments) == 2
-    assert "Give data_root=" in capsys.readouterr().err
+    assert "Give data.root=" in capsys.readouterr().err
 
-    assert analyze.main([*arguments, f"data_root={moved}", "cases=99", "slice=0"]) == 0
+    assert analyze.main([*arguments, f"data.root={moved}", "cases=99", "slice=0"]) == 0
     cases = read_table(Path("out/tables/disagreement_by_case.csv")).set_index("case")
     for run, column in ((trained_run, "dice_a"), (other, "dice_b")):
         scored = read_table(run.cases).query("split == 'val' and `class` == 'lv'").set_index("case")
@@ -191,12 +191,12 @@ def test_two_runs_that_differ_in_depth_and_classes(trained_run, tiny, small_acdc
         ("other=nowhere", "not a run folder"),
         ("cases=0", "cases='0'"),
         ("output=file/below", "Cannot write"),
-        ("data_root=relabelled", "does not hold the cases"),
+        ("data.root=relabelled", "does not hold the cases"),
     ],
 )
 def test_mistakes(trained_run, small_acdc, option, message, capsys):
     Path("file").touch()
-    if option == "data_root=relabelled":
+    if option == "data.root=relabelled":
         shutil.copytree(small_acdc, "relabelled")
         for path in Path("relabelled/training").glob("patient*"):
             first, second = sorted(path.glob("*_gt.nii.gz"))

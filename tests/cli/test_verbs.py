@@ -52,7 +52,7 @@ def test_a_mistake_gets_one_short_message_before_any_training(
 
 
 def test_a_run_prints_its_scores_and_folder_and_no_library_noise(tiny, segexp_process):
-    done = segexp_process("train", *tiny, "trainer.max_steps=60", "logger=wandb")
+    done = segexp_process("train", *tiny, "trainer.max_steps=150", "logger=wandb")
     assert (done.returncode, done.stderr) == (0, "")
     assert "Dice" in done.stdout
     assert done.stdout.splitlines()[-1].startswith("Run folder: outputs/acdc/")

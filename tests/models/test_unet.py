@@ -38,7 +38,9 @@ def assert_trains_every_parameter(network, shape, classes):
 @pytest.mark.parametrize(("group", "name"), ENTRIES)
 def test_each_entry_has_a_config_file_and_trains(group, name):
     assert (bundled("conf") / group / f"{name}.yaml").read_text().startswith(f"name: {name}\n")
-    assert_trains_every_parameter(UNet(2, 3, depth=3, channels=8, **{group: name}), (2, 2, 37, 53), 3)
+    assert_trains_every_parameter(
+        UNet(2, 3, depth=3, channels=8, **{group: name}), (2, 2, 37, 53), 3
+    )
 
 
 @pytest.mark.parametrize("group", TABLES)

@@ -26,9 +26,9 @@ def _seeded():
         ("ce", lambda logits, labels: F.cross_entropy(logits, labels[:, 0])),
         (
             "focal",
-            lambda logits, labels: (
-                lambda p: (-((1 - p) ** 2) * p.log()).mean() / logits.shape[1]
-            )(logits.softmax(1).gather(1, labels)),
+            lambda logits, labels: (lambda p: (-((1 - p) ** 2) * p.log()).mean() / logits.shape[1])(
+                logits.softmax(1).gather(1, labels)
+            ),
         ),
     ],
 )

@@ -74,7 +74,7 @@ def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
     if data_root:
         data = data.model_copy(update={"root": str(Path(data_root).expanduser().absolute())})
     elif data.root and not Path(data.root).is_dir():
-        raise UserError(f"The run's dataset is no longer in {data.root}. Give data_root=FOLDER.")
+        raise UserError(f"The run's dataset is no longer in {data.root}. Give data.root=FOLDER.")
     dataset = open_dataset(data)
     found, recorded = dataset.record(), summary.data
     if (
@@ -83,6 +83,6 @@ def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
     ):
         raise UserError(
             f"{dataset.reader.root} does not hold the cases that {folder.path} was trained and "
-            "validated on. Give that dataset as data_root=FOLDER."
+            "validated on. Give that dataset as data.root=FOLDER."
         )
     return Subject(folder, summary, segmenter, dataset)

@@ -51,6 +51,7 @@ def progress_bar() -> Iterator[Callable[[int, int, float], None]]:
         TextColumn("left"),
         console=terminal,
         refresh_per_second=2,
+        speed_estimate_period=math.inf,  # a slow run reports less often than rich's 30 s
         transient=True,
         disable=not terminal.is_terminal,
     )
@@ -61,15 +62,16 @@ def progress_bar() -> Iterator[Callable[[int, int, float], None]]:
         text = "" if math.isnan(loss) else f"loss {loss:.4f}"
         bar.update(task, completed=step, total=total, description=text, visible=True)
         if bar.disable and text and step * _LOG_LINES // total > before * _LOG_LINES // total:
-            left = bar.tasks[0].time_remaining or 0
-            print(f"Step {step}/{total}, {text}, {left:.0f} s left", flush=True)
+            left = f", {seconds:.0f} s left" if (seconds := bar.tasks[0].time_remaining) else ""
+            print(f"Step {step}/{total}, {text}{left}", flush=True)
 
     with bar:
         yield show
 
 
 def print_scores(title: str, scores: SplitScores) -> None:
-    table = Table("Class", box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", padding=(0, 1, 0, 0))
+    table.add_column("Class", no_wrap=True)
     for heading in (*_COLUMNS.values(), "Missed", "False alarms"):
         table.add_column(heading, justify="right")
     for name, values in scores.per_class.items():

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from segexp.cli.compose import CONF, explaining_mistakes
@@ -81,12 +82,25 @@ def run_hydra(
     """Hydra reads `sys.argv`, and prints tracebacks unless told to raise."""
     flags, overrides = _split_flags(arguments)
     argv = [sys.argv[0], *flags, *_NO_HYDRA_OUTPUT, *map(quote_text, overrides)]
+    mistakes: list[UserError] = []
+
+    def quiet_task(config: DictConfig) -> Any:
+        """Hydra would put a line of its own before a single run's message."""
+        try:
+            return task(config)
+        except UserError as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise
+            mistakes.append(error)
+
     with (
         explaining_mistakes(kind),
         patch.object(sys, "argv", argv),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
-        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+        hydra.main(str(CONF), config_name, version_base="1.3")(quiet_task)()
+    if mistakes:
+        raise mistakes[0]
 
 
 def spec_of(config: DictConfig) -> TrainSpec:

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
@@ -33,7 +34,12 @@ def command(main: Callable[[list[str]], int]) -> Command:
             _collect_garbage_rarely()
         try:
             load_env()
-            return main(list(sys.argv[1:] if arguments is None else arguments))
+            code = main(list(sys.argv[1:] if arguments is None else arguments))
+            sys.stdout.flush()
+            return code
+        except BrokenPipeError:  # as with `| head`; Python would flush into it again on exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
         except UserError as error:
             print(f"Error: {error}", file=sys.stderr)
             return MISTAKE
@@ -45,14 +51,17 @@ def command(main: Callable[[list[str]], int]) -> Command:
 
 
 def load_env() -> None:
-    """The working folder's `.env`. Variables that are already set win."""
+    """The working folder's `.env`. Names may be in any case; variables already set win."""
     if (path := Path(".env")).is_file():
-        from dotenv import load_dotenv
+        from dotenv import dotenv_values
 
         try:
-            load_dotenv(path, encoding="utf-8-sig")
+            values = dotenv_values(path, encoding="utf-8-sig")
         except UnicodeError as error:
             raise UserError(f"{path.absolute()} is not UTF-8 text. Save it as UTF-8.") from error
+        for name, value in values.items():
+            if value:
+                os.environ.setdefault(name.upper(), value)
 
 
 def wants_help(arguments: Sequence[str]) -> bool:
@@ -92,18 +101,19 @@ def described_options(kind: type["Spec"], prefix: str = "") -> Iterator[tuple[st
             # These two are set by a group's YAML file.
             yield from (option for option in inner if not option[0].endswith((".name", ".options")))
         elif field.description:
-            yield f"{prefix}{name}", field.description
+            yield f"{prefix}{field.alias or name}", field.description
 
 
 def parse_options(kind: type[Options], arguments: Sequence[str]) -> Options:
     """Flat `key=value` options. Values stay as typed, apart from `null` and `[a,b]` lists."""
     values: dict[str, Any] = {}
+    known = [field.alias or name for name, field in kind.model_fields.items()]
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not of the form key=value. See --help.")
-        if key not in kind.model_fields:
-            raise unknown_name("option", key, kind.model_fields)
+        if key not in known:
+            raise unknown_name("option", key, known)
         values[key] = None if text == "null" else text
         if text.startswith("[") and text.endswith("]") and not Path(text).exists():
             values[key] = [item.strip(" '\"") for item in text[1:-1].split(",") if item.strip()]

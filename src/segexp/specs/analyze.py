@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, Field, NonNegativeInt, PositiveInt
 
 from segexp.specs.base import Spec, Text
 
@@ -12,7 +12,7 @@ class AnalyzeSpec(Spec):
     """The run's folder."""
     other: Text | None = None
     """A second run on the same data, to set beside the first."""
-    data_root: Text | None = None
+    data_root: Text | None = Field(None, alias="data.root")
     """The dataset's folder, if it has moved since training."""
     case: Text | None = None
     """The case whose feature maps are drawn; by default a validation case."""
