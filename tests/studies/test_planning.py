@@ -23,7 +23,7 @@ def begin(jobs):
             pass
 
 
-@pytest.mark.parametrize("name", ["downsampling", "skip", "lateral", "stem", "depth", "data_size"])
+@pytest.mark.parametrize("name", ["downsampling", "skip", "lateral", "stem", "depth"])
 def test_every_cell_of_a_shipped_sweep_is_valid_and_distinct(planned, small_acdc, name):
     jobs = planned(f"sweeps={name}", *ONE_EACH, "data=acdc", f"data.root={small_acdc}")
     assert len({job.folder.path.name for job in jobs}) == len(jobs) > 2

@@ -86,7 +86,9 @@ def run_trials(launcher: "LocalLauncher", trials: Sequence[Sequence[str]]) -> li
     _point_hydra_at_the_study(launcher.config, tasks)
     _run_locally(tasks, LauncherSpec.parse(launcher.local_options))
     # From here on a sweeper's log is worth showing: it names the best trial.
-    logging.getLogger("hydra_plugins").parent = logging.getLogger("segexp")
+    sweeper_log = logging.getLogger("hydra_plugins")
+    sweeper_log.parent = logging.getLogger("segexp")
+    sweeper_log.setLevel(logging.INFO)
     return [
         JobReturn(
             overrides,
