@@ -117,7 +117,7 @@ def throughput(options):
 
 
 def race(options):
-    """Both rates decay to zero, so each side gets whole runs of rising length, from a cold cache."""
+    """Both rates decay to zero, so each side gets whole runs of rising length, each cold."""
 
     def ours(steps):
         seconds, run = train(options, f"trainer.max_steps={steps}")
@@ -142,8 +142,8 @@ def main():
     parser.add_argument("acdc")
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--steps", type=int, default=150, help="for rates; use 1000 on a GPU")
-    parser.add_argument("--our-steps", type=int, nargs="+", default=(400, 600, 900))
-    parser.add_argument("--peer-steps", type=int, nargs="+", default=(1500, 2250, 3400))
+    parser.add_argument("--our-steps", type=int, nargs="+", default=(800, 1000, 1250))
+    parser.add_argument("--peer-steps", type=int, nargs="+", default=(1600, 2000, 2500))
     parser.add_argument("--peer-lr", type=float, default=3e-3)
     parser.add_argument("--logger", default="wandb")
     options = parser.parse_args()

@@ -34,6 +34,10 @@ def test_help_shows_options_and_two_examples_without_loading_torch(verb):
         ("train seed=0,1", "-m"),
         ("train optim.lr=-1", "greater than 0"),
         ("train TINY model.depth=8", "Lower model.depth"),
+        (
+            "train TINY model=resnet50_unet model.depth=5 model.encoder=inception_v3",
+            "blank 48 x 48",
+        ),
         ("report", "'study' is required"),
         ("report study=nowhere", "nowhere"),
         ("dashboard stduy=x", "Did you mean 'study'"),

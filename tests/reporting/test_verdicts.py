@@ -7,7 +7,7 @@ from segexp import UserError, runs
 from segexp.reporting.caveats import caveats
 from segexp.reporting.scores import load_scores
 from segexp.reporting.study import load_study
-from segexp.reporting.verdicts import finding, reach_verdicts, scope
+from segexp.reporting.verdicts import finding, reach_verdicts, scope, verdict_table
 from segexp.specs.report import ReportSpec
 
 
@@ -69,6 +69,14 @@ def test_failed_runs_count_and_survivors_stand_beside(study):
     assert scores.over_seeds("dice")["mean"]["b"] == pytest.approx(b["mean"])
     assert "1 diverged and 1 collapsed" in " ".join(caveats(scores, verdicts))
     assert verdicts_of(study, metric="hd95_mm") == {"b": "no verdict", "c": "equivalent"}
+
+
+def test_wild_seeds_give_no_amounts_beyond_the_scale_of_dice(study):
+    study.sweep({"a": Variant(outcomes={0: "diverged"}), "b": Variant()}, seeds=2)
+    (row, *_) = verdict_table(judge(study)[1]).rows
+    assert row["95% interval"] == "\N{MINUS SIGN}1.000 to +1.000"
+    assert (row["Verdict"], row["Detectable"]) == ("inconclusive", "nothing")
+    assert "many more seeds" in row["Note"]
 
 
 def test_an_unfinished_sweep_lists_what_is_absent(study):

@@ -75,7 +75,7 @@ def test_weights_add_the_pretrained_row_and_touch_no_other():
     grid = expand(["init"], ["init.weights='a/epoch001.safetensors'", "init.freeze=true"])
     *scratch, pretrained = grid.variants
     assert {name: grid.variants[name] for name in scratch} == plain.variants
-    assert pretrained == "init=pretrained,init.weights=epoch001.safetensors,init.freeze=true"
+    assert pretrained == "init=pretrained,init.weights=epoch001,init.freeze=true"
     assert grid.label == plain.label
 
 
@@ -85,7 +85,7 @@ def test_pretraining_length_tries_every_kept_encoder():
         Path(f"my run,1/encoders/epoch{epoch}.safetensors").touch()
     grid = expand(["pretraining_length"], ["init.weights='my run,1'"])
     assert [variant.axes.get("init.weights") for variant in grid.variants.values()] == [
-        *(None, "epoch002.safetensors", "epoch010.safetensors")
+        *(None, "epoch002", "epoch010")
     ]
     with pytest.raises(UserError, match=r"needs init\.weights"):
         expand(["pretraining_length"], [])

@@ -15,7 +15,8 @@ from segexp.training import run as running
 from segexp.training.job import prepare
 from segexp.training.segmentation import SliceDataModule
 
-CASE_COLUMNS = "case patient split class dice iou hd_mm hd95_mm assd_mm nsd volume_pred_ml volume_true_ml empty"
+CASE_COLUMNS = """case patient split class dice iou hd_mm hd95_mm assd_mm nsd
+    volume_pred_ml volume_true_ml empty"""
 
 
 def weights(run):

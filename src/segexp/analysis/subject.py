@@ -68,7 +68,7 @@ def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
     loaded = load_run(runs[0], flips=False, accelerator=accelerator)
     # That one predicts with a faster copy of the network, out of reach of hooks and edits.
     segmenter = Segmenter(loaded.members, loaded.hardware, loaded.scoring)
-    segmenter.network.to(loaded.hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    loaded.hardware.place(segmenter.network)
     folder, data = RunFolder(runs[0]), segmenter.spec.data
     summary = folder.read_summary()
     if data_root:

@@ -42,9 +42,7 @@ class PatchSampler:
     def places(self, step: int) -> np.ndarray:
         """Per patch: its centre's row and column, then its slice among its neighbours."""
         slices = self.slices
-        positions = range(step * self.batch_size, (step + 1) * self.batch_size)
-        turns = (divmod(position, len(slices)) for position in positions)
-        chosen = np.array([epoch_order(self.seed, len(slices), e)[turn] for e, turn in turns])
+        chosen = batch_members(self.seed, len(slices), self.batch_size, step)
         cases = slices.case_of[chosen]
         first = slices.starts[cases]
         stacks = first[:, None] + neighbours(
@@ -67,8 +65,14 @@ class PatchSampler:
         return np.where(near, nearby, anywhere).round().astype(int)
 
 
+def batch_members(seed: int, count: int, batch_size: int, step: int) -> np.ndarray:
+    """Which of `count` samples a step takes. Each epoch has an order of its own."""
+    turns = (divmod(at, count) for at in range(step * batch_size, (step + 1) * batch_size))
+    return np.array([_epoch_order(seed, count, epoch)[turn] for epoch, turn in turns])
+
+
 @lru_cache(maxsize=4)
-def epoch_order(seed: int, count: int, epoch: int) -> np.ndarray:
+def _epoch_order(seed: int, count: int, epoch: int) -> np.ndarray:
     return random_stream(seed, "order", epoch).permutation(count)
 
 

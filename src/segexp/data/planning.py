@@ -1,4 +1,4 @@
-"""Settling classes, grid and normalisation: the user's choice, else the reader's, else the data's."""
+"""Classes, grid and normalisation: the user's choice, else the reader's, else the data's."""
 
 import math
 from collections.abc import Sequence

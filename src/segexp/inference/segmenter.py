@@ -65,8 +65,7 @@ class Segmenter:
 
     def freeze(self) -> Self:
         """From now on use faster copies of the networks, which further training leaves alone."""
-        place = {"device": self.hardware.device, "memory_format": torch.channels_last}
-        self._networks = [folded(member.network).to(**place) for member in self.members]  # type: ignore[call-overload]
+        self._networks = [self.hardware.place(folded(member.network)) for member in self.members]
         return self
 
     def record(self) -> SegmenterRecord:

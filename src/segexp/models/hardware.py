@@ -3,12 +3,15 @@
 import ctypes
 import platform
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from segexp.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Hardware:
         return Hardware(
             torch.device(device), native if precision == "auto" else precision == "bf16"
         )
+
+    def place(self, network: Module) -> Module:
+        """On the device and in the layout that convolutions are fastest in. Changes `network`."""
+        return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def autocast(self) -> torch.autocast:
         # Cached casts would outlive the capture of a CUDA graph.

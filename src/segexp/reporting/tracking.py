@@ -102,7 +102,7 @@ class Tracker:
         self._run = wandb.init(
             project=self.spec.project,
             entity=self.spec.entity,
-            dir=folder,
+            dir=folder.absolute(),  # W&B's own process keeps the working folder it started in
             id=id_file.read_text(),
             resume="allow" if self.mode == "online" else None,
             group=group,

@@ -64,6 +64,8 @@ def reach_verdicts(scores: Scores, spec: ReportSpec) -> Verdicts:
             found = compare(rows, baseline, higher_is_better=not metric.is_distance, margin=margin)
         found = found.set_index("variant").reindex(names).rename_axis("variant").reset_index()
         found = found.astype(dict.fromkeys(_NUMBERS, float))
+        if not metric.is_distance:  # a few wild seeds give a t interval wider than the scale
+            found[["low", "high"]] = found[["low", "high"]].clip(-1, 1)
         found["verdict"] = found["verdict"].fillna(NO_VERDICT)
         found["note"] = [_note(row, metric) for row in found.to_dict("records")]
         return found
@@ -149,7 +151,9 @@ def verdict_table(verdicts: Verdicts) -> Table:
             "Difference": verdicts.amount(row["difference"], signed=True),
             "95% interval": _interval(verdicts, row),
             "p (Holm)": "<0.001" if row["p"] < 0.001 else number(row["p"], 3),
-            "Detectable": verdicts.amount(row["detectable"]),
+            "Detectable": (
+                verdicts.amount(row["detectable"]) if _is_on_the_scale(row, metric) else "nothing"
+            ),
             "Note": row["note"],
         }
         for row in records
@@ -205,8 +209,14 @@ def _note(row: dict[Any, Any], metric: Metric) -> str:
     lost = "Not significant after correction. " if row["low"] * row["high"] > 0 else ""
     if not row["more_seeds_help"]:
         return f"{lost}Needs more patients; more seeds help little"
+    if not _is_on_the_scale(row, metric):
+        return "The runs differ too much: it needs many more seeds"
     detectable = number(row["detectable_with_twice_the_seeds"], metric.decimals)
     return f"{lost}More seeds help: twice as many would detect {detectable}"
+
+
+def _is_on_the_scale(row: dict[Any, Any], metric: Metric) -> bool:
+    return metric.is_distance or not row["detectable"] > 1
 
 
 def _interval(verdicts: Verdicts, row: dict[Any, Any]) -> str:

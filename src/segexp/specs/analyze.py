@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from segexp.specs.base import Spec, Text
 

@@ -67,7 +67,7 @@ class DataSpec(Spec):
     repeat_channels: int = Field(1, ge=1, le=4)
     """Copies of each channel; 3 makes greyscale look like RGB."""
     batch_size: PositiveInt | None = None
-    """Slices per step, over all devices; by default 8, and more for small patches."""
+    """Slices per step, over all devices; by default 8, and up to 16 for small patches."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

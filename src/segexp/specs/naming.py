@@ -1,5 +1,6 @@
 """Reading overrides: which are text, and the variant name and axes that they give a run."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,9 @@ def axes_of(overrides: Iterable[str]) -> dict[str, AxisValue]:
     for override in overrides:
         key, _, text = override.lstrip("+").partition("=")
         text = text.strip("'\"")
-        axes[key] = Path(text).name if key in _PATH_KEYS else _typed(text)
+        axes[key] = (
+            Path(text).name.removesuffix(".safetensors") if key in _PATH_KEYS else _typed(text)
+        )
     return axes
 
 
@@ -84,6 +87,4 @@ def _typed(text: str) -> AxisValue:
 
 
 def _spelled(value: AxisValue) -> str:
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)

@@ -26,10 +26,10 @@ def measure_cost(job: Job) -> Cost:
     hardware = Hardware.choose("cpu" if trainer.accelerator == "cpu" else "auto", trainer.precision)
     network = job.build_network()
     flops = batch_size * training_flops_per_slice(network, plan)
-    layout = {"device": hardware.device, "memory_format": torch.channels_last}
     slices = _CPU_SLICES if hardware.device.type == "cpu" else batch_size
-    images = torch.randn(slices, plan.in_channels, *plan.patch_size).to(**layout)  # type: ignore[call-overload]
-    network.to(**layout)  # type: ignore[call-overload]
+    images = torch.randn(slices, plan.in_channels, *plan.patch_size)
+    images = images.to(hardware.device, memory_format=torch.channels_last)
+    hardware.place(network)
 
     def timed_step() -> float:
         start = time.perf_counter()

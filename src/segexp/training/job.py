@@ -11,12 +11,13 @@ from segexp.data.readers.base import Case
 from segexp.data.splits import listing
 from segexp.errors import UserError
 from segexp.files import PACKAGE, digest, source_digest
-from segexp.models.build import build_network
+from segexp.models.build import build_network, training_flops_per_slice
 from segexp.models.network import Network
 from segexp.models.transfer import Pretrained, transfer
 from segexp.models.unet import UNet
-from segexp.plugins import plugin_source
+from segexp.plugins import is_plugin, plugin_source
 from segexp.runs import RunFolder, folder_name
+from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec, Part
 from segexp.specs.train import JobSpec, TrainSpec
 from segexp.training.pretrained import content_digest, load_pretrained
@@ -49,9 +50,8 @@ class Job:
     def watched_cases(self) -> list[Case]:
         """The few that are predicted during training; training cases if none is held out."""
         cases = self.dataset.cases("val") or self.dataset.cases("train")
-        return sorted(cases, key=lambda case: digest(case.name))[
-            : self.spec.trainer.validation_cases
-        ]
+        shuffled = sorted(cases, key=lambda case: digest(case.name))
+        return shuffled[: self.spec.trainer.validation_cases]
 
     @cached_property
     def pretrained(self) -> Pretrained | None:
@@ -114,8 +114,26 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
         )
     if job.pretrained:
         _refuse_leak(job.pretrained, job.dataset)
-    job.build_network()
+    network = job.build_network()
+    if spec.model.encoder or any(map(is_plugin, _part_names(spec))):
+        _try_out(network, job.dataset.plan)
     return job
+
+
+def _try_out(network: Network, plan: Plan) -> None:
+    """Others' code may not fit the patch, or may read values, which a CUDA graph cannot."""
+    try:
+        training_flops_per_slice(network, plan)
+    except RuntimeError as error:
+        raise UserError(
+            "The network fails on a blank {} x {} patch: {}".format(
+                *plan.patch_size, str(error).partition("\n")[0]
+            )
+        ) from error
+
+
+def _part_names(spec: JobSpec) -> list[str]:
+    return [part.name for _, part in spec if isinstance(part, Part)]
 
 
 def _marks(dataset: Dataset, case: Case) -> set[str]:
@@ -139,9 +157,8 @@ def keyed_folder(
     spec: JobSpec, study: str, variant: str, name: str, recipe: object, *plugins: str
 ) -> RunFolder:
     """The key is a hash of the recipe, then a shorter one of the code that carries it out."""
-    parts = [part.name for _, part in spec if isinstance(part, Part)]
     sources = [PACKAGE / name for name in _WEIGHT_DECIDING_CODE]
-    sources += [source for name in (*parts, *plugins) for source in plugin_source(name)]
+    sources += [source for name in (*_part_names(spec), *plugins) for source in plugin_source(name)]
     parent = Path(spec.output_dir).expanduser() / folder_name(study) / folder_name(variant)
     stem = f"{name}-{digest(recipe)[:_RECIPE_KEY_LENGTH]}"
     exact = parent / f"{stem}{source_digest(*sources)[:_CODE_KEY_LENGTH]}"

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as distributed
-import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -42,7 +41,10 @@ def _batch_dice_loss(probabilities: Tensor, targets: Tensor) -> Tensor:
     parts = (probabilities * targets, probabilities, targets)
     sums = torch.stack([part.sum((0, 2, 3)) for part in parts])
     if distributed.is_initialized():
-        sums = differentiable.all_reduce(sums)
+        totals = sums.detach().clone()
+        distributed.all_reduce(totals)
+        # The value is the total. DDP averages the ranks' gradients, where these must add up.
+        sums = totals + distributed.get_world_size() * (sums - sums.detach())
     overlap, predicted, true = sums[:, 1:]
     return 1 - ((2 * overlap + _SMOOTHING) / (predicted + true + _SMOOTHING)).mean()
 

@@ -47,9 +47,8 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
 
     status, cards, scoring = progress["outcome"], [], scoring_record(job)
     if status != "diverged":
-        segmenter = Segmenter(
-            [Member(network, dataset.plan, spec)], hardware, spec.scoring
-        ).freeze()
+        member = Member(network, dataset.plan, spec)
+        segmenter = Segmenter([member], hardware, spec.scoring).freeze()
         splits = [split for split in ("val", "test") if split in scoring and dataset.cases(split)]
         cards = [score_split(segmenter, dataset, name, spec.scoring.protocols) for name in splits]
         if cards[0].constant if cards else progress["history"][-1].get("val_constant"):

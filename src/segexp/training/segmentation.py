@@ -20,7 +20,7 @@ _RESIDENT_SHARE = 0.25  # of the GPU's free memory
 
 
 class SliceDataModule(pl.LightningDataModule):
-    """Any dataset's training patches. The host picks them; `materialise` makes them on the device."""
+    """Training patches. The host picks them, and `materialise` makes them on the device."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()

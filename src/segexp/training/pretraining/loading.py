@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from segexp.data.batches import epoch_order
+from segexp.data.batches import batch_members
 from segexp.data.photos import CROP_DRAWS, centre_crop, random_crop
 from segexp.data.scans import usable_cores
 from segexp.errors import UserError
@@ -33,9 +33,7 @@ class PhotoBatches:
 
     def training(self, step: int) -> Batch:
         photos, data, seed = self.photos.train, self.spec.data, self.spec.seed
-        positions = range(step * data.batch_size, (step + 1) * data.batch_size)[self.share]
-        turns = (divmod(position, len(photos)) for position in positions)
-        chosen = [epoch_order(seed, len(photos), epoch)[turn] for epoch, turn in turns]
+        chosen = batch_members(seed, len(photos), data.batch_size, step)[self.share]
         draws = random_stream(seed, "augment", step).random((data.batch_size, CROP_DRAWS))
         crops = [
             random_crop(photos.path(index), self.size, data.smallest_crop, numbers)

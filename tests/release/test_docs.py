@@ -1,0 +1,112 @@
+"""The docs' commands and links, and the page on extending, followed to the letter."""
+
+import importlib
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from segexp.__main__ import VERBS, main
+from segexp.cli.verb import parse_options
+from segexp.runs import run_folders
+
+TOP = Path(__file__).parents[2]
+PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
+EXTENDING = TOP / "docs/extending.md"
+# Each verb's first step after its arguments have been validated.
+FIRST_STEPS = (
+    "segexp.cli.training.train_one",
+    "segexp.studies.planning.Planner",
+    "segexp.training.pretraining.job.prepare",
+    "segexp.cli.checking.inspect_dataset",
+)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(text):
+    lines = (line.strip() for line in text.replace("\\\n", " ").splitlines())
+    found = (re.fullmatch(r"(?:python -m )?segexp[ .](\w+( .*)?)", line) for line in lines)
+    return [match[1] for match in found if match]
+
+
+TEXTS = [block for page in PAGES if page != EXTENDING for block in blocks(page, "sh")]
+TEXTS += [importlib.import_module(f"segexp.{verb}").__doc__ for verb in VERBS]
+COMMANDS = sorted({command for text in TEXTS for command in commands(text)})
+
+
+class Validated(BaseException):
+    pass
+
+
+def stop(*_):
+    raise Validated
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_shown_is_valid(command, monkeypatch, tmp_path):
+    (tmp_path / "RUN/encoders").mkdir(parents=True)
+    (tmp_path / "RUN/encoders/epoch001.safetensors").touch()
+    arguments = shlex.split(command, comments=True)
+    for step in FIRST_STEPS:
+        monkeypatch.setattr(step, stop)
+    monkeypatch.setattr("segexp.cli.study.start_server", lambda specs: None)
+    verb = importlib.import_module(f"segexp.{arguments[0]}")
+    monkeypatch.setattr(verb, "parse_options", lambda *a: stop(parse_options(*a)), raising=False)
+    if {"--help", "--cfg"} & set(arguments):
+        assert main(arguments) == 0
+    else:
+        with pytest.raises(Validated):
+            main(arguments)
+
+
+def test_every_verb_is_shown():
+    shown = {c.split()[0] for page in PAGES for b in blocks(page, "sh") for c in commands(b)}
+    assert shown == set(VERBS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_scripts_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for script in re.findall(r"benchmarks/\w+\.\w+", text):
+        assert (TOP / script).is_file()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_a_stranger_can_add_a_skip_and_a_dataset(small_acdc, tmp_path):
+    for block in blocks(EXTENDING, "(?:python|yaml)"):
+        path = tmp_path / block.splitlines()[0].removeprefix("# ")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(block)
+    for name, patient in zip("abcde", sorted(small_acdc.glob("training/*")), strict=True):
+        (tmp_path / "scans" / name).mkdir(parents=True)
+        for file, suffix in (("scan", ""), ("mask", "_gt")):
+            source = patient / f"{patient.name}_frame01{suffix}.nii.gz"
+            (tmp_path / "scans" / name / f"{file}.nii.gz").symlink_to(source)
+
+    def python(*arguments):
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        assert done.stderr == ""
+        return done.stdout
+
+    small = ("trainer.max_steps=3", "model.channels=4", "logger=none")
+    check, sweep = map(shlex.split, commands(blocks(EXTENDING, "sh")[0]))
+    assert "No problems found" in python("-m", "segexp", *check)
+    assert "Against skip=none" in python("-m", "segexp", *sweep, *small)
+    (study,) = (path.parent for path in tmp_path.glob("outputs/*/study.json"))
+    summaries = [run.read_summary() for run in run_folders(study)]
+    assert len(summaries) == 4
+    assert len({summary.parameters.trainable for summary in summaries}) == 2
+    assert summaries[0].data.classes == ["right", "wall", "left"]
+
+    assert "hd95_mm" in python("my_script.py")
