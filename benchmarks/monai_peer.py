@@ -2,8 +2,8 @@
 
 python benchmarks/monai_peer.py ACDC --steps 3000 --lr 3e-3 --tuned
 
-From segexp it takes the split, the choice of precision and, on request, the network. Its last
-line of output is JSON.
+From segexp it takes the split, the post-processing and, on request, the network. Its last line
+of output is JSON.
 """
 
 import argparse
@@ -21,13 +21,14 @@ from monai.networks.nets import DynUNet
 
 from segexp import UNet
 from segexp.data.dataset import open_dataset
-from segexp.inference.segmenter import keep_largest_component
-from segexp.models.hardware import Hardware
+from segexp.inference.components import keep_largest_component
 from segexp.specs.data import DataSpec
 
 KEYS = ("image", "label")
 SPACING_MM = 1.5
 UNTIMED_STEPS = 20
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HAS_BF16 = DEVICE == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def load_volume(case):
@@ -108,15 +109,15 @@ class Module(pl.LightningModule):
 
 
 @torch.inference_mode()
-def mean_dice(module, cases, hardware, tuned):
-    module.eval().to(hardware.device)
+def mean_dice(module, cases, tuned):
+    module.eval().to(DEVICE)
     scores = []
     for case in cases:
         images, _, truth = load_volume(case)
         rows, columns = images.shape[-2:]
         padded = torch.nn.functional.pad(images, (0, -columns % 32, 0, -rows % 32))
-        with torch.autocast(hardware.device.type, torch.bfloat16, tuned and hardware.bf16):
-            logits = module(padded.to(hardware.device))[..., :rows, :columns]
+        with torch.autocast(DEVICE, torch.bfloat16, tuned and HAS_BF16):
+            logits = module(padded.to(DEVICE))[..., :rows, :columns]
         native = torch.nn.functional.interpolate(
             logits.float().softmax(1), truth.shape[-2:], mode="bilinear"
         )
@@ -141,11 +142,11 @@ def main():
     options = parser.parse_args()
 
     pl.seed_everything(0, workers=True, verbose=False)
-    dataset, hardware = open_dataset(DataSpec(name="acdc", root=options.acdc)), Hardware.choose()
+    dataset = open_dataset(DataSpec(name="acdc", root=options.acdc))
     data = training_data(dataset.cases("train"), options.patch)
     set_track_meta(not options.tuned)
     sampler = torch.utils.data.RandomSampler(data, num_samples=options.steps * options.batch)
-    on_gpu = hardware.device.type == "cuda"
+    on_gpu = DEVICE == "cuda"
     loader = DataLoader(
         data, options.workers, batch_size=options.batch, sampler=sampler, pin_memory=on_gpu
     )
@@ -153,7 +154,7 @@ def main():
     pl.Trainer(
         devices=1,
         max_steps=options.steps,
-        precision="bf16-mixed" if options.tuned and hardware.bf16 else "32-true",
+        precision="bf16-mixed" if options.tuned and HAS_BF16 else "32-true",
         benchmark=options.tuned,
         barebones=True,
     ).fit(module, loader)
@@ -162,7 +163,7 @@ def main():
     if not options.unscored:
         set_track_meta(True)
         torch.backends.cudnn.benchmark = False
-        result["dice"] = mean_dice(module, dataset.cases("val"), hardware, options.tuned)
+        result["dice"] = mean_dice(module, dataset.cases("val"), options.tuned)
     print(json.dumps(result))
 
 

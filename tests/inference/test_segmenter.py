@@ -11,10 +11,11 @@ from generated_synapse import remapped, write_preprocessed, write_raw
 
 import segexp
 from segexp import evaluate, predict
+from segexp.inference.components import keep_largest_component
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
 from segexp.inference.prediction import Prediction
-from segexp.inference.segmenter import _tiled, keep_largest_component
+from segexp.inference.segmenter import _tiled
 
 FLIPPING = {"augment": {"flips": "always"}}
 
@@ -141,6 +142,23 @@ def test_the_largest_component_spans_classes_and_slices():
     labels = np.zeros((3, 8, 8), np.uint8)
     labels[0, :2, :2], labels[1, :2, :2], labels[2, 5:, 6:] = 1, 2, 3
     assert np.array_equal(keep_largest_component(labels), np.where(labels == 3, 0, labels))
+
+
+@pytest.mark.parametrize(("classes", "kept"), [({3: "lv"}, "ventricle"), (None, "stomach")])
+def test_a_lone_ventricle_outlives_a_larger_but_shorter_blob(trained_run, classes, kept):
+    pieces = {
+        "ventricle": np.s_[:6, :4, :4],
+        "stomach": np.s_[5:, 8:, 8:],
+        "vessel": np.s_[:, 0, 9],
+    }
+    labels, expected = np.zeros((2, 8, 16, 16), np.uint8)
+    for piece in pieces.values():
+        labels[piece] = 1
+    expected[pieces[kept]] = 1
+    segmenter = segexp.load_run(trained_run.path)
+    segmenter.plan = segmenter.plan.model_copy(update={"classes": classes} if classes else {})
+    assert np.array_equal(segmenter.filtered(labels), expected)
+    assert not segmenter.filtered(0 * labels).any()
 
 
 @pytest.mark.parametrize(

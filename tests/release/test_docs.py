@@ -109,4 +109,4 @@ def test_a_stranger_can_add_a_skip_and_a_dataset(small_acdc, tmp_path):
     assert len({summary.parameters.trainable for summary in summaries}) == 2
     assert summaries[0].data.classes == ["right", "wall", "left"]
 
-    assert "hd95_mm" in python("my_script.py")
+    assert "[3 rows x" in python("my_script.py")

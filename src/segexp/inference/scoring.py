@@ -13,9 +13,10 @@ from segexp.data.grid import Grid
 from segexp.data.readers.base import Case
 from segexp.data.scans import class_indices, one_ahead
 from segexp.errors import UserError
+from segexp.inference.components import keep_largest_component
 from segexp.inference.domain import conform
 from segexp.inference.scorecard import Example, Scorecard
-from segexp.inference.segmenter import Segmenter, keep_largest_component
+from segexp.inference.segmenter import Segmenter
 from segexp.metrics.pixel import PixelMetrics
 from segexp.specs.data import Plan
 from segexp.volume import Volume
@@ -100,7 +101,8 @@ def _score_case(
             arrays = segmenter.filtered(grid_pred.numpy()), grid_truth.numpy()
             card.add_protocol(protocol, case, *arrays, grid.spacing_mm(spacing_mm))
         elif protocol.startswith("largest"):
-            card.add_protocol(protocol, case, keep_largest_component(pred), scan.truth, spacing_mm)
+            largest = keep_largest_component(unfiltered)
+            card.add_protocol(protocol, case, largest, scan.truth, spacing_mm)
         else:
             labels = unfiltered if protocol == "unfiltered" else pred
             card.add_protocol(protocol, case, labels, scan.truth, spacing_mm)

@@ -9,7 +9,6 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
-import cc3d
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from segexp.data.grid import Grid, as_input, neighbours
 from segexp.data.scans import read_image
 from segexp.errors import UserError
 from segexp.inference.checkpoint import network_weights, read_checkpoint
+from segexp.inference.components import keep_largest_component, keep_longest_component
 from segexp.inference.domain import conformed_frames
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
@@ -109,7 +109,10 @@ class Segmenter:
         return labels
 
     def filtered(self, labels: np.ndarray) -> np.ndarray:
-        return keep_largest_component(labels) if self.largest_component else labels
+        if not self.largest_component:
+            return labels
+        lone_ventricle = self.plan.cardiac and len(self.plan.classes) == 1
+        return keep_longest_component(labels) if lone_ventricle else keep_largest_component(labels)
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
         ids = [0, *self.plan.classes]
@@ -137,13 +140,6 @@ class Segmenter:
             return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
 
         return _tiled(softmax, stacks, plan) if self._tiles[member_index] else softmax(stacks)
-
-
-def keep_largest_component(labels: np.ndarray) -> np.ndarray:
-    components, count = cc3d.connected_components(labels > 0, connectivity=6, return_N=True)
-    if count <= 1:
-        return labels
-    return labels * (components == np.bincount(components[labels > 0]).argmax())
 
 
 def _tiled(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> Tensor:

@@ -80,7 +80,7 @@ class TrainerSpec(Spec):
 
 class ScoringSpec(Spec):
     largest_component: bool | None = None
-    """Keep only the largest 3D foreground component; by default for hearts only."""
+    """Keep the largest 3D component, or a lone ventricle's longest; by default for hearts."""
     flips: bool = False
     """Average the predictions for mirrored inputs."""
     protocols: tuple[ScoringProtocol, ...] = ()
