@@ -109,7 +109,7 @@ class Tracker:
             name=name,
             config=config,
             reinit="create_new",
-            settings=wandb.Settings(mode=self.mode, **_PRIVATE),  # type: ignore[arg-type]
+            settings=wandb.Settings(mode=self.mode, **_PRIVATE),
         )
         # A resumed run repeats the steps since its checkpoint, which W&B's own counter refuses.
         self._run.define_metric("*", step_metric="step")

@@ -44,7 +44,7 @@ class StepModule(pl.LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(memory_format=torch.channels_last)
         self.spec, self.total_steps, self.hardware = spec, total_steps, hardware
         self.steps_per_epoch = steps_per_epoch
         self.progress = Progress()
