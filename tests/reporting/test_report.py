@@ -8,7 +8,6 @@ import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
 from segexp import runs
-from segexp.reporting import report as report_module
 from segexp.reporting import study_figures
 from segexp.reporting.report import print_report, write_report
 from segexp.reporting.scores import load_scores
@@ -54,7 +53,7 @@ def report(tmp_path_factory):
 def undrawn(monkeypatch, report):
     """Build figures but skip rendering them, which takes most of a report's time."""
     png = report.page.parent / "figures" / "forest.png"
-    monkeypatch.setattr(report_module, "save_figure", lambda figure, stem: png)
+    monkeypatch.setattr("segexp.reporting.page.save_figure", lambda figure, stem: png)
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):
