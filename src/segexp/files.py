@@ -52,7 +52,8 @@ def read_yaml(path: Path, *, as_text: bool = False) -> Any:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise UserError(f"{path} is not valid YAML: {cause}") from error
 
 
 def read_json(path: Path) -> Any:

@@ -135,3 +135,9 @@ def test_shipped_sweeps_ask_a_question_with_enough_seeds(path):
     assert grid.sweep.question.endswith("?")
     assert grid.baseline in grid.variants
     assert min(len(grid.seeds), len(grid.variants)) >= 2
+
+
+def test_a_sweep_files_keys_may_be_capitalised():
+    Path("mine.yaml").write_text("Axes:\n  skip: [none, repeat]\nSEEDS: [3, 4]\n")
+    grid = expand(["mine"], [])
+    assert (list(grid.variants), grid.seeds) == (["skip=none", "skip=repeat"], [3, 4])

@@ -94,6 +94,7 @@ def read_sweep(name: str) -> SweepSpec:
     try:
         if not isinstance(values, dict):
             raise UserError(f"A sweep file has the keys {', '.join(SweepSpec.model_fields)}.")
+        values = {key.lower(): value for key, value in values.items()}
         for key in values.keys() - SweepSpec.model_fields.keys():
             raise unknown_name("key", key, SweepSpec.model_fields)
         sweep = SweepSpec.parse(values)
