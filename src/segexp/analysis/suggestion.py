@@ -133,8 +133,9 @@ def _with_depth(model: ModelSpec, depth: int, convs: int) -> dict[str, Any]:
     changes: dict[str, Any] = {"depth": depth}
     if isinstance(model.channels, tuple):
         changes["channels"] = list(model.channels[:depth])
-    limits = {"deep_supervision": depth - 1, "uniform_layers": convs}
-    return changes | {key: limit for key, limit in limits.items() if getattr(model, key) > limit}
+    if model.uniform_layers > convs:
+        changes["uniform_layers"] = convs
+    return changes
 
 
 def _savings(subject: Subject, changes: dict[str, Any]) -> tuple[int, float]:

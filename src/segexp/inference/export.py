@@ -131,5 +131,7 @@ def _postprocessing(member: Member) -> list[str]:
         "argmax and look it up in label_ids."
     ]
     if member.spec.scoring.keeps_largest_component(member.plan):
-        steps.append("Keep the largest 6-connected 3D component of the foreground.")
+        longest = "through the most slices, of those with a fifth of the most voxels or more"
+        chosen = longest if member.plan.lone_ventricle else "with the most voxels"
+        steps.append(f"Keep the foreground's 6-connected 3D component {chosen}.")
     return steps

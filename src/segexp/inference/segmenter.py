@@ -111,8 +111,8 @@ class Segmenter:
     def filtered(self, labels: np.ndarray) -> np.ndarray:
         if not self.largest_component:
             return labels
-        lone_ventricle = self.plan.cardiac and len(self.plan.classes) == 1
-        return keep_longest_component(labels) if lone_ventricle else keep_largest_component(labels)
+        keep = keep_longest_component if self.plan.lone_ventricle else keep_largest_component
+        return keep(labels)
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
         ids = [0, *self.plan.classes]

@@ -150,5 +150,9 @@ class Plan(Spec):
         return len(self.intensity) * (2 * self.context + 1) * self.repeat_channels
 
     @property
+    def lone_ventricle(self) -> bool:
+        return self.cardiac and len(self.classes) == 1
+
+    @property
     def class_names(self) -> list[str]:
         return list(self.classes.values())
