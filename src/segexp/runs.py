@@ -132,6 +132,15 @@ class RunFolder:
     path: Path
 
     @property
+    def repeat(self) -> str:
+        """`fold<k>-seed<n>`, which a rerun after an edit shares."""
+        return self.path.name.rpartition("-")[0]
+
+    @property
+    def key(self) -> str:
+        return self.path.name.rpartition("-")[2]
+
+    @property
     def config(self) -> Path:
         return self.path / "config.yaml"
 

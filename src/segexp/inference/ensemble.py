@@ -31,15 +31,11 @@ def _runs_in(folder: Path) -> list[Path]:
     inside = [RunFolder(path) for path in sorted(folder.glob("fold*-seed*-*"))]
     if not inside:
         return [folder]
-    if pending := {_slot(r) for r in inside} - {_slot(r) for r in inside if r.summary.exists()}:
+    if pending := {r.repeat for r in inside} - {r.repeat for r in inside if r.summary.exists()}:
         raise UserError(
             f"{min(pending)} in {folder} has not finished. Repeat its command, or list the runs "
             "to use: run=[RUN,RUN]."
         )
     over = [run for run in inside if run.summary.exists()]
-    newest = {_slot(run): run for run in sorted(over, key=lambda r: r.read_summary().finished_at)}
+    newest = {run.repeat: run for run in sorted(over, key=lambda r: r.read_summary().finished_at)}
     return sorted(run.path for run in newest.values())
-
-
-def _slot(run: RunFolder) -> str:
-    return run.path.name.rpartition("-")[0]

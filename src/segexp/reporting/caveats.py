@@ -31,7 +31,7 @@ def _runs(scores: Scores) -> Iterator[str]:
     study, runs = scores.study, scores.runs
     if study.pending:
         states = Counter(run.state for run in study.pending)
-        yield (f"The study is unfinished: {_tally(states)}. Its verdicts may change.")
+        yield f"The study is unfinished: {_tally(states)}. Its verdicts may change."
     left_out = Counter(
         r.state for r in study.absent if r.state in (SUPERSEDED, UNPLANNED, NOT_SCORED)
     )

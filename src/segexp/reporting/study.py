@@ -130,8 +130,7 @@ def _variants(
 
 
 def _slot(folder: RunFolder) -> tuple[str, str]:
-    """The variant's folder and `fold<k>-seed<n>`, which a rerun after an edit shares."""
-    return folder.path.parent.name, folder.path.name.rsplit("-", 1)[0]
+    return folder.path.parent.name, folder.repeat
 
 
 def _absent(folder: RunFolder, state: str, variants: dict[str, dict[str, AxisValue]]) -> AbsentRun:

@@ -67,7 +67,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         axes=spec.axes,
         fold=spec.data.fold,
         seed=spec.seed,
-        key=folder.path.name.rpartition("-")[2],
+        key=folder.key,
         data=dataset.record(),
         protocol=PROTOCOLS["default"],
         scoring=scoring,
