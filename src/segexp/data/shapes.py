@@ -3,11 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image
 
-from segexp.data.survey import cache_folder
-from segexp.files import source_digest
+from segexp.data.survey import generated_once
 from segexp.seeds import random_stream
 
 _SIDE = 48
@@ -25,12 +23,7 @@ _SHAPES = {
 
 
 def generated_shapes() -> Path:
-    root = cache_folder() / f"shapes-{source_digest(Path(__file__))[:12]}"
-    with FileLock(f"{root}.lock"):
-        if not root.exists():
-            write_shapes(partial := root.with_suffix(".partial"))
-            partial.rename(root)
-    return root
+    return generated_once("shapes", Path(__file__), write_shapes)
 
 
 def write_shapes(root: Path, train_per_class: int = 64, val_per_class: int = 16) -> None:

@@ -2,12 +2,14 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import platformdirs
 import xxhash
+from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
 from segexp.data.readers.base import Case, Reader
@@ -73,6 +75,16 @@ def cache_folder() -> Path:
     if not os.access(folder / "surveys", os.W_OK):
         raise UserError(f"Cannot write to {folder}. Set SEGEXP_CACHE to another folder.")
     return folder
+
+
+def generated_once(name: str, source: Path, write: Callable[[Path], None]) -> Path:
+    """A synthetic dataset's folder in the cache, written anew when its `source` file changes."""
+    root = cache_folder() / f"{name}-{source_digest(source)[:12]}"
+    with FileLock(f"{root}.lock"):
+        if not root.exists():
+            write(partial := root.with_suffix(".partial"))
+            partial.rename(root)
+    return root
 
 
 def data_code_digest(reader: Reader) -> str:

@@ -45,9 +45,5 @@ class PretrainSpec(JobSpec):
             raise ValueError(f"pretrain trains U-Net encoders, and not {self.model.architecture}.")
         if self.init.name == "pretrained":
             raise ValueError("pretrain starts from random weights. Leave out init=pretrained.")
-        if self.data.batch_size % self.trainer.world_size:
-            raise ValueError(
-                f"A batch of {self.data.batch_size} does not divide among "
-                f"{self.trainer.world_size} devices. Change data.batch_size."
-            )
+        self.trainer.require_even_shares(self.data.batch_size)
         return self

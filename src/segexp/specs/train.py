@@ -11,6 +11,7 @@ from pydantic import (
     model_validator,
 )
 
+from segexp.errors import UserError
 from segexp.specs.base import AxisValue, Share, Spec, Text
 from segexp.specs.data import AugmentSpec, DataSpec, Plan
 from segexp.specs.network import NetworkSpec
@@ -70,6 +71,13 @@ class TrainerSpec(Spec):
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
+
+    def require_even_shares(self, batch_size: int) -> None:
+        if batch_size % self.world_size:
+            raise UserError(
+                f"A batch of {batch_size} does not divide among {self.world_size} devices. "
+                "Change data.batch_size."
+            )
 
     @model_validator(mode="after")
     def _several_devices_need_ddp(self) -> Self:

@@ -107,11 +107,7 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
         job.dataset.require("test")
     if spec.scoring.flips and not spec.augment.mirrors(job.dataset.plan):
         raise UserError("scoring.flips needs a run that trains with flips: augment.flips=always.")
-    if job.dataset.batch_size % spec.trainer.world_size:
-        raise UserError(
-            f"A batch of {job.dataset.batch_size} does not divide among "
-            f"{spec.trainer.world_size} devices. Change data.batch_size."
-        )
+    spec.trainer.require_even_shares(job.dataset.batch_size)
     if job.pretrained:
         _refuse_leak(job.pretrained, job.dataset)
     network = job.build_network()

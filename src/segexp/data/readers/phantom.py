@@ -5,14 +5,12 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-from filelock import FileLock
 from scipy.ndimage import gaussian_filter
 
 from segexp.data.readers.acdc import Acdc
 from segexp.data.readers.base import Case
-from segexp.data.survey import cache_folder
+from segexp.data.survey import generated_once
 from segexp.errors import UserError
-from segexp.files import source_digest
 from segexp.seeds import random_stream
 
 TRAINING_PATIENTS, TESTING_PATIENTS = 30, 5
@@ -51,13 +49,7 @@ class Phantom(Acdc):
 
     @property
     def root(self) -> Path:
-        root = cache_folder() / f"phantom-{source_digest(Path(__file__))[:12]}"
-        with FileLock(f"{root}.lock"):
-            if not root.exists():
-                partial = root.with_suffix(".partial")
-                write_phantom(partial)
-                partial.rename(root)
-        return root
+        return generated_once("phantom", Path(__file__), write_phantom)
 
 
 def write_phantom(
