@@ -18,7 +18,7 @@ class SegmenterSpec(Spec):
     flips: bool | None = None
     """Average the predictions for mirrored inputs; by default as the run was scored."""
     largest_component: bool | None = None
-    """Keep only the largest 3D foreground component; by default as the run was scored."""
+    """Keep the largest 3D component, or a lone ventricle's longest; by default as it was scored."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """auto, cpu or gpu."""
 
