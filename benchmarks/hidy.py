@@ -12,7 +12,7 @@ from pathlib import Path
 
 import segexp
 from segexp import pretrain
-from segexp.data.shapes import write_shapes
+from segexp.data.photos.shapes import write_shapes
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from generated_synapse import TRAIN, write_raw

@@ -20,9 +20,9 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from segexp.inference.checkpoint import read_checkpoint
 from segexp.models.build import build_network
-from segexp.runs import RunFolder
+from segexp.records.checkpoint import read_checkpoint
+from segexp.records.folders import RunFolder
 from segexp.specs.data import Plan
 from segexp.specs.train import TrainSpec
 

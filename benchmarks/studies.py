@@ -17,11 +17,11 @@ import torch
 
 from segexp.cli.compose import configure
 from segexp.data.readers.phantom import write_phantom
-from segexp.models.hardware import Hardware
-from segexp.runs import run_folders
-from segexp.training.job import prepare
-from segexp.training.results import write_results
-from segexp.training.run import run
+from segexp.hardware import Hardware
+from segexp.records.folders import run_folders
+from segexp.runs.job import prepare
+from segexp.runs.results import write_results
+from segexp.runs.run import run
 
 
 def time_study(name, arguments):

@@ -16,7 +16,8 @@ from pathlib import Path
 
 from monai_peer import UNTIMED_STEPS
 
-from segexp.runs import RunFolder, read_table
+from segexp.records.folders import RunFolder
+from segexp.records.tables import read_table
 
 TARGET_DICE = 0.89
 # What the peer's network and optimiser are in the throughput measure.
@@ -73,9 +74,9 @@ def share(options):
     import torch
 
     from segexp.cli.compose import configure
-    from segexp.models.hardware import Hardware
+    from segexp.hardware import Hardware
+    from segexp.runs.job import prepare
     from segexp.training.graphs import GraphedStep
-    from segexp.training.job import prepare
     from segexp.training.losses import supervise
     from segexp.training.optim import build_optimisers
     from segexp.training.segmentation import Segmentation, SliceDataModule

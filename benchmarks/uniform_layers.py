@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from segexp import UNet
-from segexp.models.hardware import Hardware
+from segexp.hardware import Hardware
 
 BATCH, SIDE, REPEATS, TARGET = 16, 192, 5, 5
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from segexp.cli.compose import fit
     from segexp.errors import UserError
-    from segexp.inference.segmenter import load_run
+    from segexp.inference.loading import load_run
     from segexp.metrics.cases import score
     from segexp.models.unet import UNet
-    from segexp.reporting.statistics import compare
+    from segexp.statistics.comparison import compare
 
 __all__ = ["UNet", "UserError", "compare", "fit", "load_run", "score"]
 
@@ -17,9 +17,9 @@ __all__ = ["UNet", "UserError", "compare", "fit", "load_run", "score"]
 _HOMES = {
     "UNet": "segexp.models.unet",
     "UserError": "segexp.errors",
-    "compare": "segexp.reporting.statistics",
+    "compare": "segexp.statistics.comparison",
     "fit": "segexp.cli.compose",
-    "load_run": "segexp.inference.segmenter",
+    "load_run": "segexp.inference.loading",
     "score": "segexp.metrics.cases",
 }
 

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     if wants_help(arguments):
         return print_help(__doc__, DashboardSpec)
     spec = parse_options(DashboardSpec, arguments)
-    from segexp.reporting.dashboard import create_dashboard, print_dashboard
+    from segexp.tracking.dashboard import create_dashboard, print_dashboard
 
     print_dashboard(create_dashboard(spec))
     return 0

@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
         return print_help(__doc__, ExportSpec)
     spec = parse_options(ExportSpec, arguments)
     from segexp.inference.export import export_onnx
-    from segexp.inference.segmenter import load_member
+    from segexp.inference.loading import load_member
 
     member, path = load_member(spec.run), Path(spec.output).expanduser()
     difference = export_onnx(member, path)

@@ -16,10 +16,11 @@ from segexp.analysis.subject import open_subject
 from segexp.analysis.wording import advice
 from segexp.models.build import count_parameters
 from segexp.models.layers import fixable_layers
-from segexp.runs import RunFolder, read_table
+from segexp.records.folders import RunFolder
+from segexp.records.tables import read_table
+from segexp.runs.job import Job
 from segexp.specs.analyze import AnalyzeSpec
 from segexp.studies.planning import Planner
-from segexp.training.job import Job
 
 QUICK = AnalyzeSpec(run="", cases=1, batches=1)
 EASY = ("data.classes=[lv]", "data.batch_size=8")

@@ -10,7 +10,7 @@ from segexp.analysis import fourier
 from segexp.analysis.disagreement import Disagreement, count_slices, slice_positions, with_sizes
 from segexp.analysis.filters import EACH_KERNEL, WHOLE_LAYER, similarity
 from segexp.models.anatomy import trace_layers
-from segexp.training.gradients import BIN_EDGES, Flow
+from segexp.training.callbacks.gradients import BIN_EDGES, Flow
 
 SOBEL = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
 

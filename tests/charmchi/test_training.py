@@ -7,10 +7,10 @@ import segexp
 from segexp.cli.compose import configure
 from segexp.inference.segmenter import Segmenter
 from segexp.models.layers import UniformConv2d
-from segexp.reporting.tracking import Tracker
-from segexp.runs import read_table
-from segexp.training.job import prepare
-from segexp.training.run import run
+from segexp.records.tables import read_table
+from segexp.runs.job import prepare
+from segexp.runs.run import run
+from segexp.tracking.tracker import Tracker
 
 SHORT = ("trainer.max_steps=12", "data.batch_size=2")
 

@@ -10,7 +10,8 @@ from segexp.data.augment import Augmenter
 from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
 from segexp.data.cache import cached_cases
 from segexp.files import read_yaml
-from segexp.specs.data import AugmentSpec, Intensity, Plan
+from segexp.specs.augment import AugmentSpec
+from segexp.specs.data import Intensity, Plan
 
 CPU = torch.device("cpu")
 GROUPS = {path.stem: AugmentSpec(**read_yaml(path) or {}) for path in CONF.glob("augment/*.yaml")}

@@ -8,7 +8,7 @@ from data.generated_scans import describe, save, scan, write_plain
 from PIL import Image
 
 from segexp import check, train
-from segexp.runs import read_table
+from segexp.records.tables import read_table
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ import segexp
 from segexp.data.dataset import open_dataset
 from segexp.data.readers.base import Case, Reader
 from segexp.errors import UserError
-from segexp.runs import read_table
+from segexp.records.tables import read_table
 from segexp.specs.data import DataSpec
 
 

@@ -14,7 +14,7 @@ from data.generated_scans import AFFINE, save, scan
 
 from segexp.data.scans import read_image, read_labels
 from segexp.errors import UserError
-from segexp.volume import aligned_to, plane_of, read_volume, write_volume
+from segexp.volumes.volume import aligned_to, plane_of, read_volume, write_volume
 
 ORIENTATIONS = [
     "".join(axes)
@@ -179,7 +179,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path, suffix, c
     assert capfd.readouterr() == ("", "")
 
 
-def claiming(path, shape):
+def locked(path, shape):
     """A small file whose header claims this shape."""
     if path.suffix == ".h5":
         with h5py.File(path, "w") as file:
@@ -206,7 +206,7 @@ def claiming(path, shape):
     ],
 )
 def test_an_absurd_header_is_refused_before_memory_is_spent(tmp_path, suffix, side, message):
-    path = claiming(tmp_path / f"a{suffix}", (side,) * 3)
+    path = locked(tmp_path / f"a{suffix}", (side,) * 3)
     tracemalloc.start()
     try:
         with pytest.raises(UserError, match=message):

@@ -1,7 +1,7 @@
 import pytest
 from generated_synapse import TRAIN, write_raw
 
-from segexp.data.shapes import write_shapes
+from segexp.data.photos.shapes import write_shapes
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def quick_pretraining(shapes, narrow):
 def pretraining(quick_pretraining, tmp_path_factory):
     """The RunFolder of six epochs of pretraining. Do not change it."""
     from segexp import pretrain
-    from segexp.runs import RunFolder
+    from segexp.records.folders import RunFolder
 
     output = tmp_path_factory.mktemp("pretraining")
     assert pretrain.main([*quick_pretraining, "trainer.max_epochs=6", f"output_dir={output}"]) == 0
@@ -56,5 +56,5 @@ def protocol(tmp_path_factory):
 @pytest.fixture
 def no_figures(monkeypatch):
     """They take longer to draw than these runs take to train."""
-    monkeypatch.setattr("segexp.training.results._draw", lambda *_: None)
-    monkeypatch.setattr("segexp.training.pretraining.run.draw_accuracy", lambda *_: None)
+    monkeypatch.setattr("segexp.runs.results._draw", lambda *_: None)
+    monkeypatch.setattr("segexp.runs.pretraining_run.draw_accuracy", lambda *_: None)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import segexp
-from segexp.runs import read_table
-from segexp.training.monitor import has_stalled
+from segexp.records.tables import read_table
+from segexp.training.callbacks.monitor import has_stalled
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -7,9 +7,9 @@ from segexp import UNet, UserError
 from segexp.cli.compose import configure
 from segexp.models.build import build_network, synchronise_batch_norms
 from segexp.models.laterals import AttentionGate, Concat, NoLateral
-from segexp.models.transfer import transfer
+from segexp.models.pretraining.transfer import transfer
+from segexp.runs.pretrained import load_pretrained
 from segexp.specs.data import Intensity, Plan
-from segexp.training.pretrained import load_pretrained
 
 PLAN = Plan(
     dataset="synapse",

@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision.transforms import functional as vision
 
 from segexp import UserError
-from segexp.data.photos import CROP_DRAWS, centre_crop, find_photos, random_crop
+from segexp.data.photos.folders import CROP_DRAWS, centre_crop, find_photos, random_crop
 
 pytestmark = pytest.mark.filterwarnings("error")
 

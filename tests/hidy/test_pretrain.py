@@ -9,13 +9,14 @@ from safetensors.torch import load_file
 import segexp.cli.pretraining  # noqa: F401  (registers the config's defaults)
 from segexp import pretrain
 from segexp.cli.compose import compose_values, configure
-from segexp.inference.checkpoint import network_weights, read_checkpoint
-from segexp.runs import RunFolder, read_table
+from segexp.data.photos.datamodule import PhotoBatches
+from segexp.records.checkpoint import network_weights, read_checkpoint
+from segexp.records.folders import RunFolder
+from segexp.records.tables import read_table
+from segexp.runs.pretrained import read_kept
+from segexp.runs.pretraining import prepare
+from segexp.runs.pretraining_run import run
 from segexp.specs.pretrain import PretrainSpec
-from segexp.training.pretrained import read_kept
-from segexp.training.pretraining.job import prepare
-from segexp.training.pretraining.loading import PhotoBatches
-from segexp.training.pretraining.run import run
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -5,8 +5,8 @@ import pytest
 import segexp
 from segexp.cli.compose import configure
 from segexp.models.build import count_parameters
-from segexp.runs import read_table
-from segexp.training.job import prepare
+from segexp.records.tables import read_table
+from segexp.runs.job import prepare
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

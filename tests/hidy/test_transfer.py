@@ -8,14 +8,20 @@ from safetensors.torch import load_file, save_file
 import segexp
 from segexp import UserError
 from segexp.cli.compose import configure
-from segexp.inference.checkpoint import network_weights, read_checkpoint
 from segexp.models.build import build_network
 from segexp.models.encoders import build_encoder
-from segexp.models.transfer import GREY_MEAN, GREY_STD, EncoderInput, Pretrained, transfer
+from segexp.models.pretraining.transfer import (
+    GREY_MEAN,
+    GREY_STD,
+    EncoderInput,
+    Pretrained,
+    transfer,
+)
+from segexp.records.checkpoint import network_weights, read_checkpoint
+from segexp.runs.job import prepare
+from segexp.runs.pretrained import load_pretrained, read_kept
 from segexp.specs.data import Intensity, Plan
 from segexp.specs.network import NetworkSpec
-from segexp.training.job import prepare
-from segexp.training.pretrained import load_pretrained, read_kept
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from segexp.inference.checkpoint import read_checkpoint
 from segexp.models.build import build_network
-from segexp.runs import RunFolder
+from segexp.records.checkpoint import read_checkpoint
+from segexp.records.folders import RunFolder
 from segexp.specs.data import Plan
 from segexp.specs.train import TrainSpec
 

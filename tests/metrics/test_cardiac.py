@@ -7,7 +7,7 @@ import pytest
 from scipy.stats import pearsonr
 
 from segexp.metrics.cardiac import agreement, measure_frame, patient_rows, ventricular_function
-from segexp.reporting.cardiac_figures import bland_altman, volume_curve
+from segexp.reporting.plots.cardiac import bland_altman, volume_curve
 
 CLASSES = {1: "rv", 2: "myo", 3: "lv"}
 SPACING_MM = (10, 1.2, 1.6)

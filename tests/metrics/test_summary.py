@@ -3,7 +3,7 @@ import pytest
 
 from segexp.metrics.cases import score_classes
 from segexp.metrics.summary import dice_by, protocol_means, summarize
-from segexp.runs import read_table, write_table
+from segexp.records.tables import read_table, write_table
 
 CLASSES = {1: "rv", 2: "myo", 3: "lv"}
 

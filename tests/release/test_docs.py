@@ -11,7 +11,7 @@ import pytest
 
 from segexp.__main__ import VERBS, main
 from segexp.cli.verb import parse_options
-from segexp.runs import run_folders
+from segexp.records.folders import run_folders
 
 TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -20,7 +20,7 @@ EXTENDING = TOP / "docs/extending.md"
 FIRST_STEPS = (
     "segexp.cli.training.train_one",
     "segexp.studies.planning.Planner",
-    "segexp.training.pretraining.job.prepare",
+    "segexp.runs.pretraining.prepare",
     "segexp.cli.checking.inspect_dataset",
 )
 

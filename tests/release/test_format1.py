@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 import segexp
 from segexp import report
 from segexp.cli.compose import configure
-from segexp.runs import read_table, run_folders
-from segexp.training.job import prepare
+from segexp.records.folders import run_folders
+from segexp.records.tables import read_table
+from segexp.runs.job import prepare
 
 STORED = Path(__file__).parent / "format1"
 (RUN,) = run_folders(STORED / "study")

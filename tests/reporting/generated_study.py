@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 from PIL import Image
 
-from segexp import runs
+from segexp.records import formats as runs
 
 CLASSES = ("rv", "myo", "lv")
 MEASURES = {

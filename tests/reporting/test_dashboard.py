@@ -4,8 +4,8 @@ import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
 from segexp import UserError
-from segexp.reporting.dashboard import create_dashboard, print_dashboard
 from segexp.specs.report import DashboardSpec
+from segexp.tracking.dashboard import create_dashboard, print_dashboard
 
 NAME = 'Ann\'s "depth=2+3" study'
 

@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
-from segexp import runs
-from segexp.reporting import study_figures
+from segexp.records import formats as runs
+from segexp.reporting.plots import study as study_figures
 from segexp.reporting.report import print_report, write_report
 from segexp.reporting.scores import load_scores
 from segexp.reporting.study import load_study
@@ -158,7 +158,7 @@ def test_pretraining_is_plotted_against_each_measure_of_length(tmp_path):
 
 def test_reporting_imports_neither_torch_nor_pyplot():
     code = (
-        "import sys, segexp.reporting.report, segexp.reporting.dashboard;"
+        "import sys, segexp.reporting.report, segexp.tracking.dashboard;"
         "sys.exit(bool({'torch', 'wandb', 'matplotlib.pyplot'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

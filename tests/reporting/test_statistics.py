@@ -9,7 +9,7 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.weightstats import ttost_paired
 
 from segexp import UserError, compare
-from segexp.reporting.statistics import estimate, holm
+from segexp.statistics.comparison import estimate, holm
 
 
 def frame_of(folds=1, **scores):

@@ -3,7 +3,8 @@
 import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
-from segexp import UserError, runs
+from segexp import UserError
+from segexp.records import formats as runs
 from segexp.reporting.caveats import caveats
 from segexp.reporting.scores import load_scores
 from segexp.reporting.study import load_study

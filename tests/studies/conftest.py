@@ -77,7 +77,7 @@ def weights():
     """A run folder's weights, as one vector."""
     import torch
 
-    from segexp.inference.checkpoint import network_weights, read_checkpoint
+    from segexp.records.checkpoint import network_weights, read_checkpoint
 
     def read(folder):
         tensors = network_weights(read_checkpoint(folder.checkpoint)).values()

@@ -6,9 +6,10 @@ import torch
 import segexp
 from segexp import train
 from segexp.errors import UserError
-from segexp.runs import read_table, run_folders
+from segexp.records.folders import run_folders
+from segexp.records.tables import read_table
+from segexp.runs.ranks import Rank
 from segexp.specs.train import TrainerSpec
-from segexp.training.distributed import Rank
 
 # Without momentum or decay, a step of SGD is the gradient.
 GRADIENT = (

@@ -6,7 +6,7 @@ import torch
 
 from segexp import train
 from segexp.files import read_yaml
-from segexp.runs import run_folders
+from segexp.records.folders import run_folders
 
 STUDY = Path("outputs/study")
 

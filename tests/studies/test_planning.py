@@ -6,9 +6,9 @@ from segexp import train
 from segexp.cli.compose import configure
 from segexp.errors import UserError
 from segexp.files import write_text
-from segexp.runs import StudyRecord, read_record
-from segexp.training.fitting import claiming
-from segexp.training.job import prepare
+from segexp.records.formats import StudyRecord, read_record
+from segexp.runs.fitting import locked
+from segexp.runs.job import prepare
 
 ONE_EACH = ("seed=0", "data.fold=0")
 
@@ -19,7 +19,7 @@ def record():
 
 def begin(jobs):
     for job in jobs:
-        with claiming(job.folder, job.spec):
+        with locked(job.folder, job.spec):
             pass
 
 

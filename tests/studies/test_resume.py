@@ -17,11 +17,12 @@ import segexp
 from segexp import train
 from segexp.cli.compose import configure
 from segexp.errors import UserError
-from segexp.inference.checkpoint import read_checkpoint
-from segexp.runs import read_table, run_folders
-from segexp.studies.workers import Worker, start_server
-from segexp.training.job import prepare
-from segexp.training.run import run
+from segexp.records.checkpoint import read_checkpoint
+from segexp.records.folders import run_folders
+from segexp.records.tables import read_table
+from segexp.runs.job import prepare
+from segexp.runs.run import run
+from segexp.studies.launch.workers import Worker, start_server
 
 KILLS = int(os.environ.get("SEGEXP_TEST_KILLS", 3))
 STEPS = 20 * KILLS + 40

@@ -9,11 +9,11 @@ from unittest.mock import Mock
 import pytest
 
 from segexp.errors import UserError
-from segexp.runs import RunFolder
+from segexp.records.folders import RunFolder
 from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainerSpec
-from segexp.studies import local
-from segexp.studies.slots import Slots
+from segexp.studies.launch import local
+from segexp.studies.launch.slots import Slots
 from segexp.studies.tasks import Task
 
 PROCESS = Mock()

@@ -10,7 +10,7 @@ import torch
 
 import segexp
 from segexp import train
-from segexp.runs import run_folders
+from segexp.records.folders import run_folders
 
 on_slurm = pytest.mark.skipif(
     os.environ.get("SEGEXP_TEST_SLURM") != "1", reason="SEGEXP_TEST_SLURM is not 1"

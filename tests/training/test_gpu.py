@@ -9,11 +9,11 @@ import segexp
 from segexp.cli.compose import configure
 from segexp.data.augment import Augmenter
 from segexp.data.batches import ResidentWindows
-from segexp.inference.checkpoint import read_checkpoint
-from segexp.runs import read_table
+from segexp.records.checkpoint import read_checkpoint
+from segexp.records.tables import read_table
+from segexp.runs.job import prepare
 from segexp.training import segmentation
-from segexp.training.checkpoints import Checkpointer
-from segexp.training.job import prepare
+from segexp.training.callbacks.checkpoints import Checkpointer
 from segexp.training.losses import build_loss, supervise
 from segexp.training.muon import Muon
 

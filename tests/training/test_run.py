@@ -9,10 +9,10 @@ import yaml
 
 import segexp
 from segexp.cli.compose import configure
-from segexp.runs import read_table
+from segexp.records.tables import read_table
+from segexp.runs import run as running
+from segexp.runs.job import prepare
 from segexp.specs.train import TrainSpec
-from segexp.training import run as running
-from segexp.training.job import prepare
 from segexp.training.segmentation import SliceDataModule
 
 CASE_COLUMNS = """case patient split class dice iou hd_mm hd95_mm assd_mm nsd

@@ -8,10 +8,10 @@ import pytest
 import wandb
 
 import segexp
-from segexp.reporting.dashboard import create_dashboard
-from segexp.reporting.tracking import choose_mode
+from segexp.specs.logger import LoggerSpec
 from segexp.specs.report import DashboardSpec
-from segexp.specs.train import LoggerSpec
+from segexp.tracking.dashboard import create_dashboard
+from segexp.tracking.tracker import choose_mode
 
 KEY = "s3cr3t00" * 5
 

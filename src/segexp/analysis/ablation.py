@@ -17,7 +17,7 @@ from segexp.analysis.filters import EACH_KERNEL
 from segexp.analysis.overlap import dice, shared_pixels
 from segexp.analysis.subject import Subject
 from segexp.data.grid import Grid
-from segexp.inference.scoring import LabelledScan
+from segexp.evaluation.scoring import LabelledScan
 from segexp.models.anatomy import Convolution, Layer
 from segexp.models.laterals import NoLateral
 from segexp.models.layers import UniformConv2d, fixable_layers

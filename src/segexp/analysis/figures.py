@@ -11,8 +11,16 @@ from segexp.analysis.disagreement import Disagreement
 from segexp.analysis.filters import similarity
 from segexp.analysis.findings import Findings
 from segexp.models.anatomy import Layer
-from segexp.reporting.style import FAINT, INK, MUTED, PALETTE, new_figure, series_style, styled
-from segexp.training.gradients import BIN_EDGES, NEAR_ZERO, by_level
+from segexp.reporting.plots.style import (
+    FAINT,
+    INK,
+    MUTED,
+    PALETTE,
+    new_figure,
+    series_style,
+    styled,
+)
+from segexp.training.callbacks.gradients import BIN_EDGES, NEAR_ZERO, by_level
 
 _MOST_TICKS = 32
 

@@ -14,7 +14,7 @@ from segexp.analysis.suggestion import Suggestion, level_verdicts, suggest
 from segexp.data.readers.base import Case
 from segexp.data.splits import listing
 from segexp.errors import UserError
-from segexp.inference.scoring import LabelledScan
+from segexp.evaluation.scoring import LabelledScan
 from segexp.models.anatomy import Layer
 from segexp.specs.analyze import AnalyzeSpec
 

@@ -9,8 +9,8 @@ import torch
 from segexp.analysis.subject import Subject
 from segexp.models.anatomy import Layer
 from segexp.models.init import seeded
-from segexp.training.gradients import Flow
-from segexp.training.job import Job
+from segexp.runs.job import Job
+from segexp.training.callbacks.gradients import Flow
 from segexp.training.losses import build_loss, supervise
 from segexp.training.segmentation import SliceDataModule
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from segexp.analysis.subject import Subject
 from segexp.data.grid import Grid, as_input, neighbours
 from segexp.models.anatomy import Layer
-from segexp.volume import Volume
+from segexp.volumes.volume import Volume
 
 RESPONSE_SIDE = 49  # odd, so that zero frequency has a sample of its own
 _SHOWN_CHANNELS = 4

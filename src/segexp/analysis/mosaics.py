@@ -11,8 +11,8 @@ from torch import Tensor
 from segexp.analysis.disagreement import Exhibit
 from segexp.analysis.fourier import FeatureMaps, box_response, frequency_response, mean_response
 from segexp.models.anatomy import Layer
-from segexp.reporting.overlays import around_structures, overlay, sheet
-from segexp.reporting.style import INK
+from segexp.reporting.plots.overlays import around_structures, overlay, sheet
+from segexp.reporting.plots.style import INK
 
 SPECTRUM_DECIBELS = 60
 KERNELS_A_ROW, MOST_KERNELS = 14, 140

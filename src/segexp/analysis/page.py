@@ -16,10 +16,11 @@ from segexp.analysis.subject import open_subject
 from segexp.analysis.suggestion import confirming_sweep
 from segexp.files import write_text
 from segexp.models.anatomy import Layer
-from segexp.reporting.overlays import overlay, save_image, sheet
+from segexp.records.formats import write_record
+from segexp.records.tables import read_table, write_table
 from segexp.reporting.page import SavingPage
-from segexp.reporting.style import PALETTE
-from segexp.runs import read_table, write_record, write_table
+from segexp.reporting.plots.overlays import overlay, save_image, sheet
+from segexp.reporting.plots.style import PALETTE
 from segexp.specs.analyze import AnalyzeSpec
 from segexp.specs.train import TrainSpec
 

@@ -10,13 +10,15 @@ import torch
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.readers.base import Case
 from segexp.errors import UserError
+from segexp.evaluation.scoring import LabelledScan, read_scan
 from segexp.files import digest
 from segexp.inference.ensemble import find_runs
-from segexp.inference.scoring import LabelledScan, read_scan
-from segexp.inference.segmenter import Segmenter, load_run
+from segexp.inference.loading import load_run
+from segexp.inference.segmenter import Segmenter
 from segexp.models.anatomy import Layer, trace_layers
 from segexp.models.build import training_flops_per_slice
-from segexp.runs import RunFolder, Summary
+from segexp.records.folders import RunFolder
+from segexp.records.formats import Summary
 
 _GPU_SPEEDUP = 100
 

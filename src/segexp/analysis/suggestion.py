@@ -16,7 +16,7 @@ from segexp.models.build import build_network, count_parameters, training_flops_
 from segexp.models.layers import fixable_layers
 from segexp.models.unet import UNet
 from segexp.specs.network import InitSpec, ModelSpec
-from segexp.training.gradients import by_level
+from segexp.training.callbacks.gradients import by_level
 
 STARVED_SHARE = 0.01  # of the largest gradient-to-weight ratio of any level
 UNIFORM_SIMILARITY = 0.8

@@ -7,7 +7,7 @@ from segexp.analysis.findings import Findings
 from segexp.analysis.mosaics import MOST_KERNELS, SPECTRUM_DECIBELS
 from segexp.analysis.suggestion import STARVED_SHARE
 from segexp.reporting.table import counted, number
-from segexp.training.gradients import NEAR_ZERO
+from segexp.training.callbacks.gradients import NEAR_ZERO
 
 _FEW_CASES = 4
 

@@ -15,8 +15,8 @@ from segexp.cli.verb import parse_options
 from segexp.data.dataset import Dataset, inspect_dataset
 from segexp.data.splits import Split, listing
 from segexp.errors import Problems, UserError
+from segexp.records.folders import folder_name
 from segexp.reporting.inventory import draw_contact_sheet, write_inventory
-from segexp.runs import folder_name
 from segexp.specs.check import CheckSpec
 from segexp.specs.data import Plan
 

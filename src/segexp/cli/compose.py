@@ -22,7 +22,7 @@ from segexp.specs.naming import plain_values, quote_text, with_names
 from segexp.specs.train import TrainSpec
 
 if TYPE_CHECKING:
-    from segexp.runs import RunFolder
+    from segexp.records.folders import RunFolder
 
 CONF = bundled("conf")
 _EXTRAS = {"submitit_slurm": "slurm", "optuna": "search"}
@@ -58,8 +58,8 @@ def fit(*overrides: str, config_dir: str | Path | None = None) -> "RunFolder":
     """Train from Python, as `fit("data=acdc", "data.root=ACDC", "skip=repeat")`."""
     load_env()
     spec = configure(*overrides, config_dir=config_dir)
-    from segexp.training.job import prepare
-    from segexp.training.run import run
+    from segexp.runs.job import prepare
+    from segexp.runs.run import run
 
     job = prepare(spec)
     run(job)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from segexp.runs import SplitScores, Summary
+from segexp.records.formats import SplitScores, Summary
 from segexp.specs.data import Plan
 
 SYNTHETIC = "The data are synthetic: these scores say nothing about real scans."

@@ -11,16 +11,17 @@ from rich.table import Table
 
 from segexp.cli.display import console, print_scores
 from segexp.errors import Problems, UserError
+from segexp.evaluation import label_maps
+from segexp.evaluation.scorecard import PROTOCOL_WORDS, Scorecard
 from segexp.files import digest, read_json
-from segexp.inference import label_maps
 from segexp.inference.listing import pair_by_name
-from segexp.inference.records import PREDICTION_FILE, SYNTHETIC_RUN, Evaluation, SegmenterRecord
-from segexp.inference.scorecard import PROTOCOL_WORDS, Scorecard
 from segexp.metrics.summary import dice_by
+from segexp.records.folders import RunFolder, folder_name
+from segexp.records.formats import read_record
+from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN, Evaluation, SegmenterRecord
 from segexp.reporting.evaluation import SUBGROUPS, write_evaluation
-from segexp.runs import RunFolder, folder_name, read_record
 from segexp.specs.inference import EvaluateSpec
-from segexp.volume import read_note
+from segexp.volumes.volume import read_note
 
 log = logging.getLogger(__name__)
 
@@ -81,9 +82,9 @@ def _score_label_maps(spec: EvaluateSpec) -> _Scored:
 
 def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
     changes = _data_changes(data_overrides) if data_overrides else {}
-    from segexp.inference.other_data import cases_seen_in_training, open_for_scoring
-    from segexp.inference.scoring import score_split
-    from segexp.inference.segmenter import load_run
+    from segexp.evaluation.other_data import cases_seen_in_training, open_for_scoring
+    from segexp.evaluation.scoring import score_split
+    from segexp.inference.loading import load_run
 
     segmenter = load_run(
         *spec.run,

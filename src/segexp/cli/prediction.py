@@ -12,13 +12,15 @@ from segexp.data.scans import one_ahead
 from segexp.data.splits import listing
 from segexp.errors import UserError
 from segexp.inference.listing import Scan, check_channel_files, find_scans
+from segexp.inference.loading import load_run
 from segexp.inference.prediction import Prediction
-from segexp.inference.records import PREDICTION_FILE, SYNTHETIC_RUN
-from segexp.inference.segmenter import Segmenter, load_run
+from segexp.inference.segmenter import Segmenter
 from segexp.metrics.cardiac import VENTRICLES, measure_frame
-from segexp.runs import folder_name, write_record
+from segexp.records.folders import folder_name
+from segexp.records.formats import write_record
+from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN
 from segexp.specs.inference import PredictSpec
-from segexp.volume import Volume, read_note, write_volume
+from segexp.volumes.volume import Volume, read_note, write_volume
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from segexp.specs.naming import plain_values, with_names
 from segexp.specs.pretrain import SEGMENTATION_ONLY, PretrainSpec
 
 if TYPE_CHECKING:
-    from segexp.training.pretraining.run import PretrainingSummary
+    from segexp.runs.pretraining_run import PretrainingSummary
 
 register_defaults("pretrain_defaults", PretrainSpec)
 
@@ -40,7 +40,7 @@ def pretrain_from_arguments(arguments: Sequence[str]) -> int:
 def _pretrain(config: DictConfig) -> str:
     overrides = [one.replace("/pretrain=", "=") for one in HydraConfig.get().overrides.task]
     spec = PretrainSpec.parse(with_names(plain_values(config), overrides))
-    from segexp.training.pretraining.job import prepare
+    from segexp.runs.pretraining import prepare
 
     job, terminal = prepare(spec), console()
     photos = job.photos
@@ -49,7 +49,7 @@ def _pretrain(config: DictConfig) -> str:
         f"{len(photos.classes):,} classes, {len(photos.train):,} training and "
         f"{len(photos.val):,} validation images, at {job.size} x {job.size}."
     )
-    from segexp.training.pretraining.run import run
+    from segexp.runs.pretraining_run import run
 
     with progress_bar() as show:
         summary = run(job, show)

@@ -23,12 +23,12 @@ from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainSpec
 from segexp.studies.cells import Cell, compose_cells
 from segexp.studies.grid import expand
+from segexp.studies.launch.workers import start_server
 from segexp.studies.tasks import Task
-from segexp.studies.workers import start_server
 
 if TYPE_CHECKING:
     from hydra_plugins.segexp_plugins import LocalLauncher, StudySweeper
-    from segexp.training.job import Job
+    from segexp.runs.job import Job
 
 
 def run_study(sweeper: "StudySweeper", arguments: Sequence[str]) -> None:
@@ -40,8 +40,8 @@ def run_study(sweeper: "StudySweeper", arguments: Sequence[str]) -> None:
     local = LauncherSpec.parse(options) if options else None
     if local and not sweeper.dry_run:
         start_server(specs)
+    from segexp.studies.launch.slots import Slots
     from segexp.studies.planning import Planner, record_study
-    from segexp.studies.slots import Slots
 
     slots = local and Slots.divide(local, [spec.trainer for spec in specs])
     planner = Planner()
@@ -111,7 +111,7 @@ def _compose(plugin: "StudySweeper | LocalLauncher", overrides: list[str]) -> Di
 
 
 def _tasks(jobs: Sequence["Job"]) -> list[Task]:
-    from segexp.training.results import is_done
+    from segexp.runs.results import is_done
 
     tasks = list(map(Task, jobs))
     for task in tasks:
@@ -121,8 +121,8 @@ def _tasks(jobs: Sequence["Job"]) -> list[Task]:
 
 
 def _run_locally(tasks: Sequence[Task], spec: LauncherSpec) -> None:
-    from segexp.studies.local import LocalQueue
-    from segexp.studies.slots import Slots
+    from segexp.studies.launch.local import LocalQueue
+    from segexp.studies.launch.slots import Slots
 
     slots = Slots.divide(spec, [task.job.spec.trainer for task in tasks])
     _fill_caches(tasks)
@@ -133,7 +133,7 @@ def _run_locally(tasks: Sequence[Task], spec: LauncherSpec) -> None:
 def _run_elsewhere(
     tasks: Sequence[Task], cells: Sequence[Cell], launcher: Launcher, config: DictConfig
 ) -> None:
-    from segexp.studies.elsewhere import run_with
+    from segexp.studies.launch.slurm import run_with
 
     queued = {t: c.overrides for t, c in zip(tasks, cells, strict=True) if t.state == "queued"}
     _point_hydra_at_the_study(config, tasks)
@@ -161,7 +161,7 @@ def _dry_run(tasks: Sequence[Task], spec: LauncherSpec) -> None:
     import torch
 
     from segexp.studies.estimate import measure_cost
-    from segexp.studies.slots import Slots
+    from segexp.studies.launch.slots import Slots
 
     trainers = [task.job.spec.trainer for task in tasks]
     try:
@@ -176,8 +176,8 @@ def _dry_run(tasks: Sequence[Task], spec: LauncherSpec) -> None:
 
 def _report(tasks: Sequence[Task], *, is_new: bool) -> None:
     from segexp.reporting.report import print_report, write_report
-    from segexp.reporting.tracking import Tracker
     from segexp.specs.report import ReportSpec
+    from segexp.tracking.tracker import Tracker
 
     job = tasks[0].job
     splits = {split for task in tasks if task.summary for split in task.summary.scores}

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from segexp.cli.compose import CONF, explaining_mistakes
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
 from segexp.errors import UserError
-from segexp.runs import Summary
+from segexp.records.formats import Summary
 from segexp.specs.base import Spec
 from segexp.specs.naming import plain_values, quote_text, with_names
 from segexp.specs.train import TrainSpec
@@ -108,7 +108,7 @@ def spec_of(config: DictConfig) -> TrainSpec:
 
 
 def train_one(spec: TrainSpec) -> Summary:
-    from segexp.training.job import prepare
+    from segexp.runs.job import prepare
 
     job = prepare(spec)
     dataset, terminal = job.dataset, console()
@@ -116,7 +116,7 @@ def train_one(spec: TrainSpec) -> Summary:
     kind = " (synthetic)" if dataset.plan.synthetic else ""
     terminal.print(f"Data: {spec.data.name}{kind}. Patients: {sizes}.")
     terminal.print(describe_plan(dataset.plan))
-    from segexp.training.run import run
+    from segexp.runs.run import run
 
     with progress_bar() as show:
         summary = run(job, show)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from segexp.data.grid import as_input
 from segexp.seeds import random_stream
-from segexp.specs.data import AugmentSpec, Plan
+from segexp.specs.augment import AugmentSpec
+from segexp.specs.data import Plan
 
 _NOISE_OFFSETS = 2**20
 _ELASTIC_KNOTS = 5

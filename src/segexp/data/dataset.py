@@ -16,7 +16,7 @@ from segexp.data.survey import Survey, cache_folder, survey_case
 from segexp.errors import Problems, UserError
 from segexp.files import digest
 from segexp.plugins import find_class
-from segexp.runs import DataRecord
+from segexp.records.formats import DataRecord
 from segexp.specs.data import DataSpec, Plan
 
 READERS: dict[str, type[Reader]] = {

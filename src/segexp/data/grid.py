@@ -10,7 +10,7 @@ from torch import Tensor
 
 from segexp.data.scans import resampled_size
 from segexp.specs.data import Intensity, Plan
-from segexp.volume import Volume
+from segexp.volumes.volume import Volume
 
 _PIXELS_PER_CHUNK = 2**22
 

@@ -10,7 +10,7 @@ from segexp.data.readers.base import Reader
 from segexp.data.survey import Survey, looks_like_hounsfield
 from segexp.errors import UserError, unknown_name
 from segexp.specs.data import Intensity, Plan, SliceAxis
-from segexp.volume import plane_of
+from segexp.volumes.volume import plane_of
 
 MAX_CLASSES = 255
 _LONGEST_SIDE = 256  # larger slices are shrunk to about this, to keep runs cheap

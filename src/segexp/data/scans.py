@@ -13,7 +13,7 @@ import numpy as np
 
 from segexp.errors import UserError
 from segexp.specs.data import Plan
-from segexp.volume import Volume, aligned_to, read_volume, volume_name
+from segexp.volumes.volume import Volume, aligned_to, read_volume, volume_name
 
 MAX_LABEL_ID = 65535
 MAX_GRID_SIDE = 4096

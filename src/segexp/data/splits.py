@@ -13,7 +13,7 @@ from segexp.data.readers.base import Case, NamedSplit, Reader
 from segexp.errors import Problems, UserError, unknown_name
 from segexp.files import digest, read_json, read_yaml
 from segexp.specs.data import DataSpec
-from segexp.volume import volume_name
+from segexp.volumes.volume import volume_name
 
 log = logging.getLogger(__name__)
 

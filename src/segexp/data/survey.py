@@ -17,12 +17,12 @@ from segexp.errors import UserError
 from segexp.files import PACKAGE, digest, replacing, source_digest
 from segexp.plugins import plugin_source
 from segexp.specs.data import SliceAxis
-from segexp.volume import PLANES, Volume, plane_of
+from segexp.volumes.volume import PLANES, Volume, plane_of
 
 _SAMPLED_VOXELS = 20_000
 _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
 _CACHED_CODE = (
-    "volume.py",
+    "volumes",
     "data/readers",
     "data/scans.py",
     "data/survey.py",

@@ -3,7 +3,14 @@
 import cc3d
 import numpy as np
 
+from segexp.specs.data import Plan
+
 _LEAST_SHARE_OF_LARGEST = 0.2
+
+
+def keep_structures(labels: np.ndarray, plan: Plan) -> np.ndarray:
+    keep = keep_longest_component if plan.lone_ventricle else keep_largest_component
+    return keep(labels)
 
 
 def keep_largest_component(labels: np.ndarray) -> np.ndarray:

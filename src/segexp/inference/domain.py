@@ -7,7 +7,7 @@ import numpy as np
 from segexp.data.survey import looks_like_hounsfield
 from segexp.errors import UserError
 from segexp.specs.data import Plan
-from segexp.volume import Volume
+from segexp.volumes.volume import Volume
 
 _AIR_HU = (-3100, -800)  # from the padding outside a scanner's field of view up to air
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from segexp.errors import UserError
-from segexp.runs import RunFolder
+from segexp.records.folders import RunFolder
 
 
 def find_runs(texts: Sequence[str | Path]) -> list[Path]:

@@ -14,7 +14,7 @@ from segexp.errors import UserError, import_extra
 from segexp.files import replacing
 from segexp.inference.segmenter import Member
 from segexp.specs.data import Intensity
-from segexp.volume import PLANES
+from segexp.volumes.volume import PLANES
 
 _TOLERANCE = 1e-3  # in probability
 

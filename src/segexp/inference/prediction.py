@@ -10,7 +10,7 @@ from torch import Tensor
 
 from segexp.data.grid import Grid
 from segexp.inference.segmenter import Segmenter
-from segexp.volume import Volume
+from segexp.volumes.volume import Volume
 
 
 class Prediction:

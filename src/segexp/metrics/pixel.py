@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segexp.runs import PixelScores
+from segexp.records.formats import PixelScores
 
 _BINS = 1 << 15
 _PIXELS_AT_ONCE = 1 << 18

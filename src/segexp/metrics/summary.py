@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from segexp.metrics.cases import SCORE_COLUMNS, VOLUME_COLUMNS
-from segexp.runs import SplitScores
+from segexp.records.formats import SplitScores
 
 Row = Mapping[str, Any]
 

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from segexp.inference.records import Evaluation
-from segexp.inference.scorecard import Scorecard, write_scorecards
+from segexp.evaluation.scorecard import Scorecard, write_scorecards
 from segexp.metrics.summary import dice_by
-from segexp.runs import write_record, write_table
+from segexp.records.formats import write_record
+from segexp.records.predictions import Evaluation
+from segexp.records.tables import write_table
 
 SUBGROUPS = {"phase": "phase", "group": "diagnosis"}  # columns of cases.csv, in words
 
@@ -31,9 +32,9 @@ def write_evaluation(folder: Path, card: Scorecard, evaluation: Evaluation) -> N
 
 
 def _draw(folder: Path, card: Scorecard) -> None:
-    from segexp.reporting.cardiac_figures import bland_altman
-    from segexp.reporting.run_figures import SYNTHETIC_NOTE, draw_confusion, draw_examples
-    from segexp.reporting.style import save_figure
+    from segexp.reporting.plots.cardiac import bland_altman
+    from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_confusion, draw_examples
+    from segexp.reporting.plots.style import save_figure
 
     note, names = SYNTHETIC_NOTE if card.synthetic else "", list(card.classes.values())
     if rows := card.cardiac_rows():

@@ -12,8 +12,8 @@ from segexp.data.dataset import Dataset
 from segexp.data.readers.base import Case
 from segexp.data.scans import class_indices, in_threads
 from segexp.data.splits import Split
-from segexp.reporting.overlays import around_structures, overlay, save_image, sheet
-from segexp.runs import write_table
+from segexp.records.tables import write_table
+from segexp.reporting.plots.overlays import around_structures, overlay, save_image, sheet
 from segexp.specs.data import Plan
 
 _TILES_PER_ROW = 6

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from segexp.files import write_text
-from segexp.reporting.style import save_figure
+from segexp.reporting.plots.style import save_figure
 from segexp.reporting.table import Table
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from segexp.files import write_text
 from segexp.metrics.cardiac import Measures, cine_phases, ventricular_function
-from segexp.reporting.overlays import around_structures, overlay, save_image, sheet
-from segexp.runs import write_table
+from segexp.records.tables import write_table
+from segexp.reporting.plots.overlays import around_structures, overlay, save_image, sheet
 
 _COLUMNS, _MOST_TILES = 4, 12
 
@@ -36,8 +36,8 @@ def draw_overlay(
 
 def write_cine(stem: Path, frames: Sequence[Measures], note: str) -> dict[str, float]:
     """`STEM_volumes.csv`, its plot and `STEM_function.json`. A `note` marks them as synthetic."""
-    from segexp.reporting.cardiac_figures import volume_curve
-    from segexp.reporting.style import save_figure
+    from segexp.reporting.plots.cardiac import volume_curve
+    from segexp.reporting.plots.style import save_figure
 
     ed, es = cine_phases(frames)
     function = {"ed_frame": ed + 1, "es_frame": es + 1}

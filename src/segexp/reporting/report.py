@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table as TerminalTable
 from rich.text import Text
 
-from segexp.reporting import study_figures as figures
 from segexp.reporting import study_tables as tables
-from segexp.reporting.cardiac_figures import bland_altman
 from segexp.reporting.caveats import caveats
 from segexp.reporting.page import SavingPage
+from segexp.reporting.plots import study as figures
+from segexp.reporting.plots.cardiac import bland_altman
 from segexp.reporting.scores import Scores, load_scores
 from segexp.reporting.study import Run, load_study
 from segexp.reporting.table import Table

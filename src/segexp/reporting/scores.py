@@ -8,8 +8,9 @@ from typing import Any
 import pandas as pd
 
 from segexp.errors import UserError
+from segexp.records.formats import SplitScores, Summary
+from segexp.records.tables import read_table
 from segexp.reporting.study import AbsentRun, Run, Study
-from segexp.runs import SplitScores, Summary, read_table
 
 RUN_KEYS = ["variant", "fold", "seed"]
 SPLIT_NAMES = {"val": "validation", "test": "test"}

@@ -6,15 +6,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from segexp.errors import UserError
-from segexp.runs import (
-    AxisValue,
-    RunFolder,
-    StudyRecord,
-    Summary,
-    folder_name,
-    read_record,
-    run_folders,
-)
+from segexp.records.folders import RunFolder, folder_name, run_folders
+from segexp.records.formats import AxisValue, StudyRecord, Summary, read_record
 
 
 @dataclass(frozen=True)

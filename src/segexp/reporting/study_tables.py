@@ -7,10 +7,10 @@ from functools import partial
 import pandas as pd
 
 from segexp.metrics.cardiac import agreement
+from segexp.records.formats import Summary
 from segexp.reporting.scores import METRICS, Scores
 from segexp.reporting.study import MISSING, UNFINISHED
 from segexp.reporting.table import BLANK, Table, number
-from segexp.runs import Summary
 
 _SPREAD = "Mean ± standard deviation over seeds."
 _HARDEST_CASES = 8

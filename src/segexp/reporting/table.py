@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from segexp.files import write_text
-from segexp.runs import write_table
+from segexp.records.tables import write_table
 
 BLANK = "\N{EN DASH}"
 MINUS = "\N{MINUS SIGN}"

@@ -12,8 +12,10 @@ from pydantic import (
 )
 
 from segexp.errors import UserError
+from segexp.specs.augment import AugmentSpec
 from segexp.specs.base import AxisValue, Share, Spec, Text
-from segexp.specs.data import AugmentSpec, DataSpec, Plan
+from segexp.specs.data import DataSpec, Plan
+from segexp.specs.logger import LoggerSpec
 from segexp.specs.network import NetworkSpec
 
 ScoringProtocol = Literal[
@@ -95,23 +97,7 @@ class ScoringSpec(Spec):
     """Also score as slicewise, transunet, grid, unfiltered, largest or largest_slicewise."""
 
     def keeps_largest_component(self, plan: Plan) -> bool:
-        return plan.cardiac if self.largest_component is None else self.largest_component
-
-
-class LoggerSpec(Spec):
-    name: Literal["wandb", "none"] = "wandb"
-    project: Text = "segexp"
-    """The W&B project."""
-    entity: Text | None = None
-    """The W&B team or user."""
-    offline: bool = False
-    """Stay offline even with a key."""
-    images: bool = False
-    """Upload mask overlays. They show patient images."""
-    cases: bool = False
-    """Upload the per-case table. It names cases."""
-    checkpoint: bool = False
-    """Upload the final checkpoint as an artifact."""
+        return plan.filters_components if self.largest_component is None else self.largest_component
 
 
 class JobSpec(NetworkSpec):

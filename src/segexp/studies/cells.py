@@ -29,7 +29,7 @@ def compose_cells(grid: Grid, compose: Compose) -> list[Cell]:
     cells: list[list[Cell]] = []
     study = None
     for name, variant in grid.variants.items():
-        with blaming(name, len(grid.variants)):
+        with naming_variant(name, len(grid.variants)):
             config, overrides = _compose_variant(variant, compose)
             if config.variant is not None and len(grid.variants) > 1:
                 raise UserError("variant= names one variant, and this study has several.")
@@ -53,7 +53,7 @@ def compose_cells(grid: Grid, compose: Compose) -> list[Cell]:
 
 
 @contextmanager
-def blaming(variant: str, variants: int) -> Iterator[None]:
+def naming_variant(variant: str, variants: int) -> Iterator[None]:
     try:
         yield
     except UserError as error:

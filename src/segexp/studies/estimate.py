@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from segexp.hardware import Hardware
 from segexp.models.build import count_parameters, training_flops_per_slice
-from segexp.models.hardware import Hardware
-from segexp.training.job import Job
+from segexp.runs.job import Job
 
 _TIMED_SECONDS = 0.2
 _CPU_SLICES = 2  # a large network's whole batch would take a minute

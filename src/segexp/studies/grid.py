@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from segexp.errors import UserError, unknown_name
 from segexp.files import bundled, read_yaml
-from segexp.runs import RunFolder
+from segexp.records.folders import RunFolder
 from segexp.specs.base import AxisValue
 from segexp.specs.naming import axes_of, is_choice, quote_text, variant_name
 from segexp.specs.sweep import SweepSpec

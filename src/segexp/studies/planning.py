@@ -8,12 +8,13 @@ from filelock import FileLock
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
 from segexp.files import read_yaml
-from segexp.runs import PlannedRun, RunFolder, StudyRecord, read_record, write_record
+from segexp.records.folders import RunFolder
+from segexp.records.formats import PlannedRun, StudyRecord, read_record, write_record
+from segexp.runs.job import Job, prepare
 from segexp.specs.train import TrainSpec
-from segexp.studies.cells import blaming
-from segexp.studies.distinct import refuse_twins
+from segexp.studies.cells import naming_variant
 from segexp.studies.grid import Grid
-from segexp.training.job import Job, prepare
+from segexp.studies.twins import refuse_twins
 
 
 class Planner:
@@ -38,7 +39,7 @@ class Planner:
     def jobs(self, specs: Sequence[TrainSpec]) -> list[Job]:
         jobs, variants = [], len({spec.variant for spec in specs})
         for spec in specs:
-            with blaming(str(spec.variant), variants):
+            with naming_variant(str(spec.variant), variants):
                 jobs.append(self.job(spec))
         refuse_twins(jobs)
         return jobs

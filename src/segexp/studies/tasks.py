@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from segexp.runs import Status, Summary
+from segexp.records.formats import Status, Summary
 
 if TYPE_CHECKING:
-    from segexp.training.job import Job
+    from segexp.runs.job import Job
 
 
 @dataclass(eq=False)

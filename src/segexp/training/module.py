@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from segexp.models.hardware import Hardware
-from segexp.runs import FORMAT_VERSION, Status
+from segexp.hardware import Hardware
+from segexp.records.formats import FORMAT_VERSION, Status
 from segexp.seeds import derive_seed
 from segexp.specs.train import JobSpec
 from segexp.training.graphs import GraphedStep

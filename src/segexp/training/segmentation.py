@@ -10,9 +10,9 @@ from torch import Tensor
 from segexp.data.augment import Augmenter
 from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
 from segexp.data.cache import cached_cases
-from segexp.models.hardware import Hardware
+from segexp.hardware import Hardware
 from segexp.models.network import Network
-from segexp.training.job import Job
+from segexp.runs.job import Job
 from segexp.training.losses import build_loss, supervise
 from segexp.training.module import StepModule
 

@@ -8,7 +8,7 @@ import numpy as np
 from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder, keyword
 from segexp.data.scans import list_volumes
 from segexp.errors import UserError
-from segexp.volume import is_nifti
+from segexp.volumes.volume import is_nifti
 
 LABEL_NAMES = {1: "rv", 2: "myo", 3: "lv"}
 

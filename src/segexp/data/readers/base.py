@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from segexp.data.scans import read_image, read_labels
 from segexp.errors import Problems, UserError
 from segexp.specs.data import DataSpec, SliceAxis
-from segexp.volume import Volume, aligned_to
+from segexp.volumes.volume import Volume, aligned_to
 
 if TYPE_CHECKING:
     from segexp.data.survey import Survey

@@ -13,7 +13,7 @@ from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder
 from segexp.data.scans import list_volumes, read_image, read_labels
 from segexp.data.survey import Survey, looks_like_hounsfield
 from segexp.errors import UserError, unknown_name
-from segexp.volume import Volume
+from segexp.volumes.volume import Volume
 
 _TRAIN = (5, 6, 7, 9, 10, 21, 23, 24, 26, 27, 28, 30, 31, 33, 34, 37, 39, 40)
 _TEST = (1, 2, 3, 4, 8, 22, 25, 29, 32, 35, 36, 38)

@@ -1,0 +1,1 @@
+"""Classified photographs, for pretraining."""

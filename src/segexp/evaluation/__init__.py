@@ -1,0 +1,1 @@
+"""Predictions and references in, score tables out."""

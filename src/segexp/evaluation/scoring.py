@@ -1,0 +1,120 @@
+"""Predicting a dataset's cases and scoring them on their untouched label volumes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segexp.data.dataset import Dataset
+from segexp.data.grid import Grid
+from segexp.data.readers.base import Case
+from segexp.data.scans import class_indices, one_ahead
+from segexp.errors import UserError
+from segexp.evaluation.scorecard import Example, Scorecard
+from segexp.inference.components import keep_largest_component
+from segexp.inference.domain import conform
+from segexp.inference.segmenter import Segmenter
+from segexp.metrics.pixel import PixelMetrics
+from segexp.specs.data import Plan
+from segexp.volumes.volume import Volume
+
+_EXAMPLE_SLICES = 4
+_KEPT_EXAMPLES = 32
+
+
+@dataclass(frozen=True)
+class LabelledScan:
+    image: Volume
+    truth: np.ndarray  # the network's class indices
+
+
+def read_scan(dataset: Dataset, case: Case, plan: Plan) -> LabelledScan:
+    """A case as a run needs it. Another dataset's classes are matched to the run's by name."""
+    ids = {name.lower(): label for label, name in dataset.plan.classes.items()}
+    if missing := [name for name in plan.class_names if name.lower() not in ids]:
+        raise UserError(
+            f"The run segments {missing[0]}; this dataset has {', '.join(ids)}. If it is among "
+            f"them, name the dataset's ids: classes=[1:{missing[0]},...]."
+        )
+    image, labels = dataset.reader.read(case)
+    # The run's own dataset has been checked as a whole, which single scans need not survive.
+    image = image.sliced(plan.slice_axis) if dataset.plan == plan else conform(image, plan)
+    labels = labels.reoriented(image.axes)
+    wanted = [ids[name.lower()] for name in plan.class_names]
+    return LabelledScan(image, class_indices(labels.array[0], wanted))
+
+
+def score_split(
+    segmenter: Segmenter, dataset: Dataset, split: str, protocols: Sequence[str] = ()
+) -> Scorecard:
+    plan = segmenter.plan
+    synthetic = plan.synthetic or dataset.plan.synthetic
+    card = Scorecard(split, dict(enumerate(plan.class_names, start=1)), synthetic)
+    pixels = PixelMetrics(len(plan.classes) + 1)
+    seconds = slices = 0.0
+    cases = dataset.cases(split)
+    readings = one_ahead(lambda case: read_scan(dataset, case, plan), cases)
+    for case, reading in zip(cases, readings, strict=True):
+        scan = reading.result()
+        seconds += _score_case(segmenter, case, scan, card, pixels, protocols)
+        slices += len(scan.truth)
+    card.pixel, card.predict_ms_per_slice = pixels.compute(), 1000 * seconds / slices
+    return card
+
+
+def _score_case(
+    segmenter: Segmenter,
+    case: Case,
+    scan: LabelledScan,
+    card: Scorecard,
+    pixels: PixelMetrics,
+    protocols: Sequence[str],
+) -> float:
+    """Returns the seconds spent predicting."""
+    grid, spacing_mm = Grid.of(scan.image, segmenter.plan), scan.image.spacing_mm
+    grid_truth = grid.labels(scan.truth, len(card.classes) + 1)
+    grid_pred = torch.empty_like(grid_truth)
+    seconds = -time.perf_counter()
+
+    def watch(part: slice, probabilities: Tensor) -> None:
+        nonlocal seconds
+        seconds += time.perf_counter()
+        pixels.update(probabilities, grid_truth[part])
+        if "grid" in protocols:
+            grid_pred[part] = probabilities.max(1).indices
+        seconds -= time.perf_counter()
+
+    unfiltered = segmenter.predict_unfiltered(scan.image, watch)
+    pred = segmenter.filtered(unfiltered)
+    seconds += time.perf_counter()
+
+    dice = card.add(case, pred, scan.truth, spacing_mm)
+    card.examples.append(_example(dice, scan, pred))
+    if len(card.examples) > _KEPT_EXAMPLES:  # the worst, the best and the middle stay
+        card.examples.sort(key=lambda example: example.dice)
+        del card.examples[1], card.examples[-2]
+    for protocol in protocols:
+        if protocol == "grid":
+            arrays = segmenter.filtered(grid_pred.numpy()), grid_truth.numpy()
+            card.add_protocol(protocol, case, *arrays, grid.spacing_mm(spacing_mm))
+        elif protocol.startswith("largest"):
+            largest = keep_largest_component(unfiltered)
+            card.add_protocol(protocol, case, largest, scan.truth, spacing_mm)
+        else:
+            labels = unfiltered if protocol == "unfiltered" else pred
+            card.add_protocol(protocol, case, labels, scan.truth, spacing_mm)
+    return seconds
+
+
+def _example(dice: float, scan: LabelledScan, pred: np.ndarray) -> Example:
+    """Slices spread over the structures, the one with the most errors among them."""
+    labelled = np.flatnonzero((scan.truth | pred).any(axis=(1, 2)))
+    worst = int(np.count_nonzero(scan.truth != pred, axis=(1, 2)).argmax())
+    places = np.linspace(0, 1, 2 * _EXAMPLE_SLICES - 1)[1::2]
+    spread = np.quantile(labelled, places, method="nearest").tolist() if len(labelled) else []
+    chosen = sorted({worst, *spread})
+    image = scan.image.array[0, chosen].astype(np.float32)
+    return Example(dice, image, scan.truth[chosen], pred[chosen])

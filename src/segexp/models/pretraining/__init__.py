@@ -1,0 +1,1 @@
+"""Training an encoder alone, and giving its weights to a U-Net."""

@@ -1,0 +1,1 @@
+"""One pipeline for every task: fingerprint, lock, fit, score, write."""

@@ -1,0 +1,1 @@
+"""Carrying out a study's runs, on this machine or on SLURM."""

@@ -1,1 +1,0 @@
-"""Training an encoder as an image classifier."""

@@ -1,0 +1,1 @@
+"""An array with its geometry, and one small adapter for each file format."""
