@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.readers.base import Case
@@ -15,11 +14,10 @@ from segexp.models.pretraining.transfer import Pretrained, transfer
 from segexp.models.unet import UNet
 from segexp.plugins import is_plugin
 from segexp.records.folders import RunFolder
-from segexp.runs.fingerprint import keyed_folder, part_names
-from segexp.runs.leaks import identities, refuse_leak
-from segexp.runs.pretrained import content_digest, load_pretrained
+from segexp.runs.fingerprint import part_names, segmentation_folder
+from segexp.runs.leaks import learned_from, refuse_leak
+from segexp.runs.pretrained import load_pretrained
 from segexp.specs.data import Plan
-from segexp.specs.network import NetworkSpec
 from segexp.specs.train import TrainSpec
 
 
@@ -57,37 +55,11 @@ class Job:
     @property
     def train_scans(self) -> list[str]:
         """Hashes of the scans that the final weights have learned from, in pretraining too."""
-        own = {
-            mark for case in self.dataset.cases("train") for mark in identities(self.dataset, case)
-        }
-        return sorted(own | self.pretrained.train_scans if self.pretrained else own)
-
-    @cached_property
-    def network_recipe(self) -> dict[str, Any]:
-        """What decides the network and its first weights."""
-        recipe = self.spec.model_dump(include={*NetworkSpec.model_fields, "seed"})
-        if self.pretrained:
-            recipe["init"]["weights"] = content_digest(self.pretrained)
-        return recipe
-
-    @cached_property
-    def training_recipe(self) -> dict[str, Any]:
-        """What else decides the final weights."""
-        spec, dataset = self.spec, self.dataset
-        return {
-            **spec.model_dump(include={"optim", "loss", "augment"}),
-            "trainer": spec.trainer.model_dump(include={"precision", "stop_collapsed"}),
-            "steps": self.steps,
-            "plan": dataset.plan.model_dump_json(),
-            "batch": [dataset.batch_size, spec.data.foreground_share],
-            "data": [dataset.content_digest("train"), dataset.content_digest("val")],
-        }
+        return learned_from(self.dataset, self.pretrained)
 
     @cached_property
     def folder(self) -> RunFolder:
-        name = f"fold{self.spec.data.fold}-seed{self.spec.seed}"
-        recipe = [self.network_recipe, self.training_recipe]
-        return keyed_folder(self.spec, self.study, self.variant, name, recipe, self.spec.data.name)
+        return segmentation_folder(self)
 
     def build_network(self) -> Network:
         """The network with the weights that training starts from."""

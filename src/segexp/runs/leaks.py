@@ -14,6 +14,11 @@ def identities(dataset: Dataset, case: Case) -> set[str]:
     return {dataset.surveys[case].image_digest, *number}
 
 
+def learned_from(dataset: Dataset, pretrained: Pretrained | None) -> list[str]:
+    own = {one for case in dataset.cases("train") for one in identities(dataset, case)}
+    return sorted(own | pretrained.train_scans if pretrained else own)
+
+
 def refuse_leak(pretrained: Pretrained, dataset: Dataset) -> None:
     for split in ("val", "test"):
         cases = dataset.cases(split)

@@ -10,7 +10,7 @@ from segexp.data.photos.shapes import generated_shapes
 from segexp.errors import UserError
 from segexp.models.pretraining.classifier import Classifier
 from segexp.records.folders import RunFolder
-from segexp.runs.fingerprint import keyed_folder
+from segexp.runs.fingerprint import classification_folder
 from segexp.specs.pretrain import DEFAULT_EPOCHS, PretrainSpec
 
 _DEFAULT_SIDES = (32, 128)
@@ -66,16 +66,7 @@ class PretrainingJob:
 
     @cached_property
     def folder(self) -> RunFolder:
-        spec = self.spec
-        deciding = {"model", "stem", "downsampling", "skip", "init", "optim", "label_smoothing"}
-        recipe = {
-            **spec.model_dump(include={*deciding, "seed"}),
-            "trainer": spec.trainer.model_dump(include={"precision", "stop_collapsed"}),
-            "kept": list(self.kept_files),
-            "batch": [spec.data.batch_size, self.size, spec.data.smallest_crop],
-            "data": [self.photos.train.digest, self.photos.val.digest],
-        }
-        return keyed_folder(spec, self.study, self.variant, f"seed{spec.seed}", recipe)
+        return classification_folder(self)
 
     def build_network(self) -> Classifier:
         return Classifier(self.spec, len(self.photos.classes), self.spec.seed)

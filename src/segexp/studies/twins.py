@@ -16,6 +16,7 @@ from torch import Tensor
 from segexp.errors import UserError
 from segexp.files import digest
 from segexp.models.init import seeded
+from segexp.runs.fingerprint import training_recipe
 from segexp.runs.job import Job
 
 _PROBE_PIXELS = 32
@@ -42,7 +43,7 @@ def refuse_twins(jobs: Sequence[Job]) -> None:
 
 
 def _recipe(job: Job) -> str:
-    return digest(job.training_recipe, job.spec.init.encoder_lr_scale, job.spec.scoring)
+    return digest(training_recipe(job), job.spec.init.encoder_lr_scale, job.spec.scoring)
 
 
 def _first_weights(job: Job) -> str:
