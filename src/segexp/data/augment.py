@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segexp.data.grid import as_input
+from segexp.data.labels import IGNORED
 from segexp.seeds import random_stream
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import Plan
@@ -44,7 +45,10 @@ class Augmenter:
         self.spread = 1.0 if zscored else _SPREAD_OF_UNIT_RANGE
         rows, columns = (torch.arange(side) - (side - 1) / 2 for side in plan.patch_size)
         self.pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).to(device)
-        self.classes = torch.arange(1, len(plan.classes) + 1, device=device)[:, None, None]
+        marks = list(range(1, len(plan.classes) + 1))
+        if plan.ignore_label is not None:
+            marks.append(IGNORED)
+        self.marks = torch.tensor(marks, device=device)[:, None, None]
         values = len(plan.intensity) * (2 * plan.context + 1) * math.prod(plan.patch_size)
         noise = random_stream(0, "noise").standard_normal(values + _NOISE_OFFSETS, np.float32)
         self.noise_by_start = torch.from_numpy(noise).to(device).unfold(0, values, 1)
@@ -83,7 +87,10 @@ class Augmenter:
         return torch.from_numpy(np.ascontiguousarray(numbers.T, np.float32))
 
     def __call__(self, windows: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Network inputs, and class probabilities (batch, classes, rows, columns) as targets."""
+        """Network inputs, and class probabilities (batch, classes, rows, columns) as targets.
+
+        The targets are all zero at ignored pixels.
+        """
         places = self._places(draws[:, len(Draw) :])
         images = windows[:, :, :-1].float()
         images = F.grid_sample(images.flatten(1, 2), places, align_corners=False)
@@ -117,13 +124,15 @@ class Augmenter:
 
     def _targets(self, labels: Tensor, places: Tensor) -> Tensor:
         if self.spec.soft_labels:
-            foreground = F.grid_sample(
-                (labels == self.classes).float(), places, align_corners=False
-            )
+            marked = F.grid_sample((labels == self.marks).float(), places, align_corners=False)
         else:
             nearest = F.grid_sample(labels, places, mode="nearest", align_corners=False)
-            foreground = (nearest == self.classes).float()
-        return torch.cat([1 - foreground.sum(1, keepdim=True), foreground], dim=1)
+            marked = (nearest == self.marks).float()
+        background = 1 - marked.sum(1, keepdim=True)
+        targets = torch.cat([background, marked[:, : len(self.plan.classes)]], dim=1)
+        if self.spec.soft_labels and self.plan.ignore_label is not None:
+            targets = targets * (marked[:, -1:] == 0)  # a pixel counts wholly or not at all
+        return targets
 
     def _vary_appearance(self, images: Tensor, draws: tuple[Tensor, ...]) -> Tensor:
         spec = self.spec

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from segexp.data.labels import IGNORED
 from segexp.data.scans import resampled_size
 from segexp.specs.data import Intensity, Plan
 from segexp.volumes.volume import Volume
@@ -53,12 +54,16 @@ class Grid:
         """Class indices, (slices, rows, columns), resampled as probabilities would be."""
         indices = torch.from_numpy(native_indices)
         if self.resampled != self.native:
-            classes = np.arange(class_count, dtype=np.uint8)[:, None, None]
+            sparse = native_indices.max() == IGNORED
+            classes = np.array([*range(class_count), *[IGNORED] * int(sparse)], np.uint8)
+            classes = classes[:, None, None]
             chunk = max(_PIXELS_PER_CHUNK // math.prod(self.native), 1)
             one_hot = (
                 torch.from_numpy(p.numpy()[:, None] == classes) for p in indices.split(chunk)
             )
             indices = torch.cat([_likeliest(part, self.resampled) for part in one_hot])
+            if sparse:
+                indices[indices == class_count] = IGNORED
         return _centred(indices, self.final)
 
     def native_labels(self, probabilities: Tensor) -> Tensor:

@@ -93,6 +93,8 @@ class Plan(Spec):
     dataset: str
     synthetic: bool = False
     classes: dict[int, str]  # the dataset's label id to its name, in output order
+    regions: dict[str, tuple[int, ...]] = {}  # name to ids; if any, they are what is scored
+    ignore_label: int | None = None  # marks voxels that take no part in the loss or the scores
     intensity: tuple[Intensity, ...]  # one per image channel
     slice_axis: SliceAxis
     spacing_mm: float | None  # None keeps each scan's own pixels
@@ -124,3 +126,13 @@ class Plan(Spec):
     @property
     def class_names(self) -> list[str]:
         return list(self.classes.values())
+
+    @property
+    def scored_names(self) -> list[str]:
+        return list(self.regions) or self.class_names
+
+    @property
+    def region_indices(self) -> list[list[int]]:
+        """For each region, the outputs whose probabilities add up to it. Output 0 is background."""
+        outputs = [0, *self.classes]
+        return [[outputs.index(label) for label in ids] for ids in self.regions.values()]

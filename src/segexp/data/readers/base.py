@@ -47,6 +47,9 @@ class Reader:
 
     def __post_init__(self) -> None:
         self.label_names: dict[int, str] | None = None  # None takes the ids found in the files
+        self.regions: Mapping[str, Sequence[int]] = {}  # names for sets of ids, which may overlap
+        self.ignore_label: int | None = None  # the id of voxels that nobody annotated
+        self.name: str | None = None  # None takes `data.name`
         self.default_classes: Sequence[str] | None = None  # None takes them all
         self.modalities: Sequence[str] | None = None  # "ct" or another name, per channel
         self.slice_axis: SliceAxis | None = None

@@ -1,0 +1,97 @@
+"""What a label map's values mean: exclusive classes, regions that unite them, and `ignore`.
+
+A network always gives a softmax over the background and the exclusive classes. A region, such as
+BraTS's whole tumour, is a set of those classes, and is scored as their union.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from segexp.errors import UserError, unknown_name
+from segexp.specs.data import Plan
+
+IGNORED = 255  # the class index of voxels that nobody annotated
+MAX_CLASSES = IGNORED - 1
+
+
+@dataclass(frozen=True)
+class LabelScheme:
+    classes: Mapping[int, str]  # id to name, in the order of the network's outputs
+    regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # name to ids
+    ignore: int | None = None
+
+    @staticmethod
+    def of(plan: Plan) -> "LabelScheme":
+        return LabelScheme(plan.classes, plan.regions, plan.ignore_label)
+
+    @staticmethod
+    def declared(
+        names: Mapping[int, str], regions: Mapping[str, Sequence[int]], ignore: int | None
+    ) -> "LabelScheme":
+        """From a dataset's own words, where a class called `ignore` is the ignore label."""
+        if ignore is None:
+            ignore = next((i for i, name in names.items() if name.lower() == "ignore"), None)
+        classes = {label: name for label, name in names.items() if label != ignore}
+        united = {name: tuple(sorted(set(ids))) for name, ids in regions.items()}
+        for name, ids in united.items():
+            if not ids or 0 in ids or ignore in ids:
+                raise UserError(f"The region '{name}' needs ids other than background and ignore.")
+        alone = {ids[0]: name for name, ids in united.items() if len(ids) == 1}
+        for label in sorted({label for ids in united.values() for label in ids}):
+            classes.setdefault(label, alone.get(label, f"class_{label}"))
+        return LabelScheme(classes, united, ignore)
+
+    @property
+    def scored(self) -> dict[tuple[int, ...], str]:
+        """The ids behind each row of a score table: the regions, or else the classes."""
+        if self.regions:
+            return {ids: name for name, ids in self.regions.items()}
+        return {(label,): name for label, name in self.classes.items()}
+
+    def select(self, names: Sequence[str]) -> "LabelScheme":
+        """Only these regions or classes, by name or id. All else becomes background."""
+        known = {name.lower(): ids for ids, name in self.scored.items()}
+        known |= {str(ids[0]): ids for ids in self.scored if len(ids) == 1}
+        for name in names:
+            if name.lower() not in known:
+                raise unknown_name("class", name, self.scored.values())
+        chosen = [known[name.lower()] for name in names]
+        classes = {label: self.classes[label] for ids in chosen for label in ids}
+        regions = {self.scored[ids]: ids for ids in chosen} if self.regions else {}
+        return replace(self, classes=classes, regions=regions)
+
+    def indexed(self) -> "LabelScheme":
+        """The same scheme, for the maps that `indices` gives."""
+        index = {label: place for place, label in enumerate(self.classes, start=1)}
+        return LabelScheme(
+            {index[label]: name for label, name in self.classes.items()},
+            {name: tuple(index[label] for label in ids) for name, ids in self.regions.items()},
+            IGNORED,
+        )
+
+    def indices(self, labels: np.ndarray) -> np.ndarray:
+        """Ids as a network's indices 1, 2, ..., or as `IGNORED`. Any other id is background."""
+        table = np.zeros(max(int(labels.max()), self.ignore or 0, *self.classes) + 1, np.uint8)
+        table[list(self.classes)] = range(1, len(self.classes) + 1)
+        if self.ignore is not None:
+            table[self.ignore] = IGNORED
+        return np.stack([table.take(one_slice) for one_slice in labels])
+
+    def ids(self, indices: np.ndarray) -> np.ndarray:
+        """A network's indices as the dataset's ids."""
+        ids = [0, *self.classes]
+        if ids == list(range(len(ids))):
+            return indices
+        return np.array(ids, np.min_scalar_type(max(ids)))[indices]
+
+
+def annotated_part(
+    pred: np.ndarray, truth: np.ndarray, ignore: int | None = IGNORED
+) -> tuple[np.ndarray, np.ndarray]:
+    """Both maps with background wherever the truth is `ignore`, so that nothing there counts."""
+    if ignore is None or truth.max() < ignore:
+        return pred, truth
+    annotated = truth != ignore
+    return pred * annotated, truth * annotated
