@@ -1,20 +1,38 @@
-"""Writing files whole or not at all, reading those that users edit, and hashing."""
+"""Writing files whole or not at all, locking, reading the files that users edit, and hashing."""
 
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import portalocker
 import xxhash
 import yaml
 
 from segexp.errors import UserError
 
 PACKAGE = Path(__file__).parent
+
+log = logging.getLogger(__name__)
+
+
+class LockHeld(UserError):
+    """Another process holds the lock."""
+
+
+class LocksUnsupported(UserError):
+    """The file system has no `flock`."""
+
+
+def file_error(action: str, path: Path | str, error: OSError) -> UserError:
+    """Name `path` and the cause. An `OSError` itself may have neither a file name nor a number."""
+    cause = error.strerror or str(error) or type(error).__name__
+    return UserError(f"Cannot {action} {path}: {cause}.")
 
 
 @contextmanager
@@ -36,12 +54,62 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise file_error("write", path, error) from error
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+@contextmanager
+def file_lock(
+    path: Path, *, shared: bool = False, wait: bool = True, waiting_message: str = ""
+) -> Iterator[None]:
+    """Hold a lock that ends with the process, however that ends. The empty file means nothing.
+
+    Any number of processes can hold a `shared` lock. Without `wait`, raises `LockHeld`.
+    """
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    except OSError as error:
+        raise file_error("write to", path.parent, error) from error
+    kind = portalocker.LOCK_SH if shared else portalocker.LOCK_EX
+    with file:
+        if not _acquire(file, kind | portalocker.LOCK_NB):
+            if not wait:
+                raise LockHeld(f"Another process is working in {path.parent}.")
+            if waiting_message:
+                log.info("%s", waiting_message)
+            _acquire(file, kind)
+        try:
+            yield
+        finally:
+            portalocker.unlock(file)  # closing would leave it to any process forked meanwhile
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds `file_lock(path)` for itself alone. Writes nothing."""
+    try:
+        with path.open("rb") as file:
+            return not _acquire(file, portalocker.LOCK_SH | portalocker.LOCK_NB)
+    except (OSError, LocksUnsupported):
+        return False
+
+
+def _acquire(file: IO[bytes], flags: portalocker.LockFlags) -> bool:
+    try:
+        portalocker.lock(file, flags)
+    except portalocker.AlreadyLocked:
+        return False
+    except portalocker.LockException as error:
+        raise LocksUnsupported(
+            f"The file system of {Path(file.name).parent} cannot lock files, so two commands "
+            "could spoil each other's work there. Choose a folder on another one (output_dir for "
+            "runs, SEGEXP_CACHE for the cache), or have it mounted with flock."
+        ) from error
+    return True
 
 
 def read_yaml(path: Path, *, as_text: bool = False) -> Any:
@@ -50,7 +118,7 @@ def read_yaml(path: Path, *, as_text: bool = False) -> Any:
         # Given bytes, PyYAML handles byte-order marks and UTF-16 itself.
         return yaml.load(path.read_bytes(), yaml.BaseLoader if as_text else yaml.SafeLoader)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise file_error("read", path, error) from error
     except yaml.YAMLError as error:
         cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise UserError(f"{path} is not valid YAML: {cause}") from error
@@ -60,7 +128,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise file_error("read", path, error) from error
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from error
 
@@ -68,6 +136,18 @@ def read_json(path: Path) -> Any:
 def digest(*values: object) -> str:
     """A stable hash of plain values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+def file_digest(path: Path) -> str:
+    """A hash of a file's bytes."""
+    hasher = xxhash.xxh3_128()
+    try:
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                hasher.update(block)
+    except OSError as error:
+        raise file_error("read", path, error) from error
+    return hasher.hexdigest()
 
 
 @cache
