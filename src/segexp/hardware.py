@@ -1,6 +1,5 @@
 """Choosing a device and a precision."""
 
-import ctypes
 import platform
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,8 +7,6 @@ from typing import TypeVar
 import torch
 
 from segexp.errors import UserError
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -32,7 +29,6 @@ class Hardware:
             # Emulated bf16 is slower than fp32, so only these instructions count.
             capabilities = torch.cpu.get_capabilities()
             device, native = "cpu", any(map(capabilities.get, ("avx512_bf16", "amx_bf16")))
-        _keep_freed_memory()
         return Hardware(
             torch.device(device), native if precision == "auto" else precision == "bf16"
         )
@@ -52,11 +48,3 @@ class Hardware:
             cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
             name = f"{cpu}, {torch.get_num_threads()} threads"
         return f"{name}, {'bf16' if self.bf16 else 'fp32'}"
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each freed activation back to the kernel, and every step faults it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as distributed
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
+from segexp.allocator import keep_freed_memory
 from segexp.errors import UserError
 from segexp.specs.train import TrainerSpec
 
@@ -165,6 +166,7 @@ def serve() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(1)
 
+    keep_freed_memory()
     rank, work = pickle.load(sys.stdin.buffer)
     threading.Thread(target=end_with_the_leader, daemon=True).start()
     try:

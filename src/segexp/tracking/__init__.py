@@ -1,1 +1,1 @@
-"""Mirroring runs to W&B."""
+"""Mirroring runs to loggers, and all that concerns W&B."""

@@ -100,7 +100,7 @@ class Tracker:
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(6))
         self._run = wandb.init(
-            project=self.spec.project,
+            project=self.spec.project or "segexp",
             entity=self.spec.entity,
             dir=folder.absolute(),  # W&B's own process keeps the working folder it started in
             id=id_file.read_text(),

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
+from segexp.allocator import keep_freed_memory
 from segexp.errors import UserError
 from segexp.specs.train import TrainSpec
 
@@ -89,6 +90,7 @@ def _serve(connection: Connection, environment: Mapping[str, str], threads: int)
     import torch
 
     os.setsid()
+    keep_freed_memory()
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS=str(threads))
     torch.set_num_threads(threads)

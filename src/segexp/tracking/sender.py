@@ -1,0 +1,104 @@
+"""The process that holds one W&B run, and reads calls to `Sender` from its input.
+
+W&B sets variables, hooks and handlers for its whole process, and can wait for the network.
+Here none of that touches training, and the record is closed even if training is killed.
+"""
+
+import pickle
+import secrets
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from segexp.files import write_text
+from segexp.tracking.account import find_account
+
+# Everything that would send more than config, curves and scores: the terminal's text, paths,
+# the command line, code and machine details.
+_PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "disable_git": True,
+    "host": "",
+    "save_code": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+
+
+class Sender:
+    run: wandb.Run | None = None
+
+    def start(
+        self, folder: Path, account: Mapping[str, Any], group: str, name: str, config: dict
+    ) -> None:
+        found = find_account(**account)
+        if found.mode == "disabled":
+            return
+        id_file = folder / "wandb" / "run-id"
+        if not id_file.exists():
+            write_text(id_file, secrets.token_hex(6))
+        self.run = wandb.init(
+            project=found.project,
+            entity=found.entity,
+            dir=folder,
+            id=id_file.read_text(),
+            resume="allow",  # offline too, or on syncing one part replaces the other
+            group=group,
+            name=name,
+            config=config,
+            settings=wandb.Settings(mode=found.mode, **_PRIVATE),
+        )
+        # A resumed run repeats the steps since its checkpoint, which W&B's own counter refuses.
+        self.run.define_metric("*", step_metric="step")
+
+    def take(self, kind: str, values: dict[str, Any]) -> None:
+        if kind == "start":
+            return self.start(**values)
+        if self.run is None:
+            return None
+        match kind:
+            case "metrics":
+                self.run.log(values)
+            case "summary":
+                self.run.summary.update(values)
+            case "histograms":
+                step = {"step": values.pop("step")}
+                self.run.log(step | {k: wandb.Histogram(np_histogram=v) for k, v in values.items()})
+            case "images":
+                self.run.log({key: wandb.Image(str(path)) for key, path in values.items()})
+            case "tables":
+                self.run.log({key: wandb.Table(**table) for key, table in values.items()})
+            case "checkpoint":
+                self.run.log_artifact(values["path"], f"checkpoint-{self.run.id}", "model")
+        return None
+
+
+def main() -> None:
+    # SLURM signals all of a job's processes. Training answers, and then closes this one.
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGTERM", "SIGUSR2"):
+            signal.signal(number, signal.SIG_IGN)
+    sender, exit_code = Sender(), 1
+    with suppress(EOFError, pickle.UnpicklingError):  # training was killed
+        while True:
+            kind, values = pickle.load(sys.stdin.buffer)
+            if kind == "finish":
+                exit_code = values["exit_code"]
+                break
+            try:
+                sender.take(kind, values)
+            except Exception as error:
+                print(f"Warning: W&B failed, and the run goes on: {error}", file=sys.stderr)
+    if sender.run:
+        sender.run.finish(exit_code)
+
+
+if __name__ == "__main__":
+    main()
