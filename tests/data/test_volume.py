@@ -14,7 +14,8 @@ from data.generated_scans import AFFINE, save, scan
 
 from segexp.data.scans import read_image, read_labels
 from segexp.errors import UserError
-from segexp.volumes.volume import aligned_to, plane_of, read_volume, write_volume
+from segexp.volumes.formats import read_volume, write_volume
+from segexp.volumes.volume import aligned_to, plane_of
 
 ORIENTATIONS = [
     "".join(axes)

@@ -11,11 +11,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from segexp.data.masks import MAX_LABEL_ID as MAX_LABEL_ID
+from segexp.data.masks import whole_ids
 from segexp.errors import UserError
 from segexp.specs.data import Plan
-from segexp.volumes.volume import Volume, aligned_to, read_volume, volume_name
+from segexp.volumes import itk
+from segexp.volumes.formats import is_picture, read_volume, volume_name
+from segexp.volumes.volume import Volume, aligned_to
 
-MAX_LABEL_ID = 65535
 MAX_GRID_SIDE = 4096
 _MAX_INTENSITY = 1e15  # beyond this lie "no data" markers, whose squares overflow
 _MAX_THREADS = 4  # each holds a whole scan in memory
@@ -42,11 +45,14 @@ def usable_cores() -> int:
 
 
 def list_volumes(folder: Path, problems: list[str]) -> dict[str, Path]:
-    """Name to file. `x.nii` beside `x.nii.gz` counts once, and is a problem if they differ."""
+    """Name to file. `x.nii` beside `x.nii.gz` counts once, and is a problem if they differ.
+
+    Pictures beside volumes are previews, and are left out.
+    """
+    files = [path for path in sorted(folder.iterdir()) if volume_name(path) and not path.is_dir()]
     found: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        if (name := volume_name(path)) is None or path.is_dir():
-            continue
+    for path in [path for path in files if not is_picture(path)] or files:
+        name = volume_name(path) or ""
         # macOS stores an accent apart from its letter, where keyboards type the two as one.
         first = found.setdefault(unicodedata.normalize("NFC", name), path)
         try:
@@ -66,24 +72,23 @@ def read_image(paths: Sequence[Path], headerless_axes: str | None = None) -> Vol
     return replace(channels[0], array=np.concatenate(arrays))
 
 
-def read_labels(path: Path, headerless_axes: str | None = None) -> Volume:
-    volume = read_volume(path, "label", headerless_axes)
-    array = volume.array
-    if len(array) > 1:
-        raise UserError(f"{path} has {len(array)} frames or channels; a label map has one.")
-    if array.dtype == np.uint8:
-        return volume
-    with np.errstate(invalid="ignore"):
-        whole = np.rint(array, out=np.empty_like(array, np.uint16), casting="unsafe")
-        # Scaled integers come back from NIfTI a rounding error away from whole numbers.
-        inexact = whole.T != array.T
-        wrong = array.T[inexact][~(np.abs(array.T[inexact] - whole.T[inexact]) <= 1e-3)]
-    if len(wrong):
-        raise UserError(
-            f"{path} holds the label value {wrong[0]:g}. Labels are whole numbers from 0 to "
-            f"{MAX_LABEL_ID}; was this map resampled with interpolation?"
-        )
-    return replace(volume, array=whole.astype(np.min_scalar_type(whole.max()), copy=False))
+def read_labels(
+    path: Path, headerless_axes: str | None = None, like: Volume | None = None
+) -> Volume:
+    """Whole ids; given `like`, on that image's grid."""
+    labels = whole_ids(read_volume(path, "label", headerless_axes))
+    return aligned_to(labels, like) if like else labels
+
+
+def file_stamps(paths: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
+    """What changes whenever one of these files does."""
+    files = [file.absolute() for path in paths for file in (path, *itk.data_files(path))]
+    try:
+        stats = [(file, file.stat()) for file in files]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    # The change time gives away a file swapped for another of the same size and date.
+    return [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
 
 
 def class_indices(labels: np.ndarray, ids: Collection[int]) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from segexp.data.scans import list_volumes
 from segexp.data.splits import listing
 from segexp.errors import UserError
-from segexp.volumes.volume import volume_name
+from segexp.volumes.formats import volume_name
 
 _REFERENCE_FILE = re.compile(r".*_gt", re.IGNORECASE)
 _REFERENCE_FOLDER = re.compile(r"labels?(tr|ts)?", re.IGNORECASE)

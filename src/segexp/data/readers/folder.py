@@ -13,7 +13,7 @@ from segexp.data.readers.base import Case, Reader, keyword
 from segexp.data.scans import MAX_LABEL_ID, list_volumes
 from segexp.data.survey import Survey
 from segexp.errors import UserError
-from segexp.files import read_json
+from segexp.typed_files import read_json
 
 _LABEL_SUFFIX = re.compile(r"[_-](gt|seg|mask|label)$", re.IGNORECASE)
 
