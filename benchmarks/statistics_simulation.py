@@ -15,7 +15,8 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from segexp.statistics.comparison import ALPHA, estimate, holm, judge, stack
+from segexp.statistics.estimates import ALPHA, estimate, stack
+from segexp.statistics.judgement import holm, judge
 
 MARGIN = 0.01
 CENTRE = 2.1  # a mean Dice of about 0.87

@@ -7,7 +7,9 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 from PIL import Image
 
-from segexp.records import formats as runs
+from segexp.records.folders import RunFolder, folder_name
+from segexp.records.formats import PlannedRun, Pretraining, StudyRecord, Summary, write_record
+from segexp.records.tables import write_table
 
 CLASSES = ("rv", "myo", "lv")
 MEASURES = {
@@ -29,7 +31,7 @@ class Variant:
     axes: dict = field(default_factory=dict)
     parameters: int = 800_000
     outcomes: dict = field(default_factory=dict)  # seed to collapsed, diverged, crashed or missing
-    pretraining: runs.Pretraining | None = None
+    pretraining: Pretraining | None = None
 
 
 @dataclass
@@ -44,7 +46,7 @@ class GeneratedStudy:
 
     def sweep(self, variants, seeds=3, folds=1, planned=True, **record):
         plan = [
-            runs.PlannedRun(
+            PlannedRun(
                 variant=name,
                 fold=fold,
                 seed=seed,
@@ -58,14 +60,14 @@ class GeneratedStudy:
             record = {"commands": ["segexp train -m sweeps=made_up"], **record}
             record.setdefault("baseline", next(iter(variants)))
             axes = {name: variant.axes for name, variant in variants.items()}
-            study = runs.StudyRecord(variants=axes, runs=plan, **record)
-            runs.write_record(self.path / "study.json", study)
+            study = StudyRecord(variants=axes, runs=plan, **record)
+            write_record(self.path / "study.json", study)
         return self.path
 
     def run(self, name, variant, seed, fold=0, key="aaaa", **changes):
         self.written += 1
         rng = np.random.default_rng(self.written)
-        folder = runs.RunFolder(self.path / runs.folder_name(name) / f"fold{fold}-seed{seed}-{key}")
+        folder = RunFolder(self.path / folder_name(name) / f"fold{fold}-seed{seed}-{key}")
         status = variant.outcomes.get(seed, "finished")
         folder.path.mkdir(parents=True)
         if status == "missing":
@@ -79,7 +81,7 @@ class GeneratedStudy:
         scores = {}
         if status != "diverged":
             cases = {split: self._cases(rng, split, numbers[split], level) for split in self.splits}
-            runs.write_table(folder.cases, [row for rows in cases.values() for row in rows])
+            write_table(folder.cases, [row for rows in cases.values() for row in rows])
             scores = {split: self._scores(rng, rows) for split, rows in cases.items()}
         if self.extras:
             self._write_extras(rng, folder, status, numbers["val"], level)
@@ -115,7 +117,7 @@ class GeneratedStudy:
             "versions": {"segexp": "0.1.0"},
             "hardware": "no hardware",
         }
-        runs.write_record(folder.summary, runs.Summary.model_validate(summary | changes))
+        write_record(folder.summary, Summary.model_validate(summary | changes))
         return folder
 
     def _cases(self, rng, split, numbers, level):
@@ -162,7 +164,7 @@ class GeneratedStudy:
             loss = np.exp(step / 20) if status == "diverged" else loss
             validated = dice + rng.normal(0, 0.01) if step % 250 == 0 else None
             history.append({"step": step, "loss": loss, "lr": 1e-3, "val_mean_dice": validated})
-        runs.write_table(folder.history, history)
+        write_table(folder.history, history)
         if status == "diverged":
             return
         cardiac = [
@@ -172,6 +174,6 @@ class GeneratedStudy:
             for number in numbers
             for measure, size in MEASURES.items()
         ]
-        runs.write_table(folder.cardiac, cardiac)
+        write_table(folder.cardiac, cardiac)
         folder.figures.mkdir()
         Image.new("RGB", (600, 200), (40, 40, 40)).save(folder.figures / "worst.png")

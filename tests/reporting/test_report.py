@@ -7,7 +7,8 @@ from html.parser import HTMLParser
 import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
-from segexp.records import formats as runs
+from segexp.records.folders import run_folders
+from segexp.records.formats import Pretraining
 from segexp.reporting.plots import study as study_figures
 from segexp.reporting.report import print_report, write_report
 from segexp.reporting.scores import load_scores
@@ -75,7 +76,7 @@ def test_every_table_and_figure_comes_in_each_format(report):
 
 
 def test_tables_hold_the_runs_own_numbers(report):
-    folders = runs.run_folders(report.page.parents[1])
+    folders = run_folders(report.page.parents[1])
     summaries = [folder.read_summary() for folder in folders if folder.path.parent.name == "deep"]
     dice = [s.scores["val"].mean_dice if s.scores else 0 for s in summaries]
     tables = report.page.parent / "tables"
@@ -145,7 +146,7 @@ def test_the_barest_studies_still_get_a_page(tmp_path, undrawn, outcomes, answer
 def test_pretraining_is_plotted_against_each_measure_of_length(tmp_path):
     variants = {"scratch": Variant()}
     for epoch in (10, 2):
-        length = runs.Pretraining(epoch=epoch, images_seen=500 * epoch, top1=epoch / 20)
+        length = Pretraining(epoch=epoch, images_seen=500 * epoch, top1=epoch / 20)
         variants[f"epoch{epoch}"] = Variant(epoch / 200, pretraining=length)
     scores = load_scores(load_study(GeneratedStudy(tmp_path).sweep(variants)), "val")
     panels = study_figures.pretraining_length(scores).axes

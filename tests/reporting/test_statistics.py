@@ -9,7 +9,8 @@ from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.weightstats import ttost_paired
 
 from segexp import UserError, compare
-from segexp.statistics.comparison import estimate, holm
+from segexp.statistics.estimates import estimate
+from segexp.statistics.judgement import holm
 
 
 def frame_of(folds=1, **scores):

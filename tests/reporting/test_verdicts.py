@@ -4,7 +4,8 @@ import pytest
 from reporting.generated_study import GeneratedStudy, Variant
 
 from segexp import UserError
-from segexp.records import formats as runs
+from segexp.records.folders import run_folders
+from segexp.records.tables import read_table, write_table
 from segexp.reporting.caveats import caveats
 from segexp.reporting.scores import load_scores
 from segexp.reporting.study import load_study
@@ -157,10 +158,10 @@ def test_unknown_spacing_is_explained(study):
 
 def test_a_patient_with_nothing_to_segment_is_left_out_of_every_run(study):
     study.sweep({"a": Variant(), "b": Variant()})
-    path = runs.run_folders(study.path)[0].cases
-    cases = runs.read_table(path)
+    path = run_folders(study.path)[0].cases
+    cases = read_table(path)
     cases.loc[cases["patient"] == "patient003", "dice"] = None
-    runs.write_table(path, cases.to_dict("records"))
+    write_table(path, cases.to_dict("records"))
     scores, verdicts = judge(study)
     assert verdicts.all_runs["patients"].item() == 9
     assert "leave out 1 patient" in " ".join(caveats(scores, verdicts))

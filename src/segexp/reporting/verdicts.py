@@ -9,7 +9,9 @@ from segexp.errors import UserError, unknown_name
 from segexp.reporting.scores import METRICS, RUN_KEYS, SPLIT_NAMES, Metric, Scores
 from segexp.reporting.table import BLANK, Table, counted, number
 from segexp.specs.report import ReportSpec
-from segexp.statistics.comparison import ALPHA, NO_VERDICT, compare
+from segexp.statistics.comparison import compare
+from segexp.statistics.estimates import ALPHA
+from segexp.statistics.judgement import NO_VERDICT
 
 DEFAULT_MARGIN = 0.01
 DEFAULT_MARGIN_MM = 1.0
