@@ -9,13 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from segexp.metrics.cardiac import Measures, agreement, cine_phases, ventricular_function
+from segexp.reporting.plots.colours import BLUE, GREEN, MUTED, VERMILION
 
-# Okabe and Ito's colours. Markers and dashes repeat what the colours say.
-_BLUE, _VERMILION, _GREEN, _GREY = "#0072B2", "#D55E00", "#009E73", "#555555"
 _CURVES = {
-    "lv_ml": ("Left ventricle", _VERMILION, "o"),
-    "rv_ml": ("Right ventricle", _BLUE, "s"),
-    "myo_ml": ("Myocardium", _GREEN, "^"),
+    "lv_ml": ("Left ventricle", VERMILION, "o"),
+    "rv_ml": ("Right ventricle", BLUE, "s"),
+    "myo_ml": ("Myocardium", GREEN, "^"),
 }
 _TITLES = {
     **{
@@ -63,10 +62,10 @@ def _draw_agreement(axes: Axes, rows: list[Mapping[str, Any]], measure: str) -> 
     means = [(row["pred"] + row["true"]) / 2 for row in rows]
     errors = [row["pred"] - row["true"] for row in rows]
     axes.axhline(0, color="#CCCCCC", linewidth=0.8)
-    axes.plot(means, errors, "o", color=_BLUE, markersize=4, alpha=0.7, markeredgewidth=0)
+    axes.plot(means, errors, "o", color=BLUE, markersize=4, alpha=0.7, markeredgewidth=0)
     for name, style in (("bias", "-"), ("low", "--"), ("high", "--")):
         if (level := found[name]) is not None:
-            axes.axhline(level, color=_VERMILION, linestyle=style, linewidth=1)
+            axes.axhline(level, color=VERMILION, linestyle=style, linewidth=1)
     notes = [f"bias {found['bias']:+.1f}"]
     if found["low"] is not None:
         notes[0] += f" [{found['low']:+.1f}, {found['high']:+.1f}]"
@@ -99,12 +98,12 @@ def volume_curve(frames: Sequence[Measures], note: str = "") -> Figure:
             )
     if ed != es:  # a flat curve has no phases
         for phase, index in (("ED", ed), ("ES", es)):
-            axes.axvline(index + 1, color=_GREY, linestyle=":", linewidth=1)
+            axes.axvline(index + 1, color=MUTED, linestyle=":", linewidth=1)
             above = axes.get_xaxis_transform()
             axes.text(index + 1, 1.02, f"{phase} ({index + 1})", ha="center", transform=above)
     axes.set(xlabel="Frame", ylabel="Volume (mL)", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.text(0.97, 0.1, note, ha="right", color=_GREY)
+    figure.text(0.97, 0.1, note, ha="right", color=MUTED)
     figure.legend(loc="lower center", ncols=len(_CURVES), frameon=False)
     return figure

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from segexp.evaluation.scorecard import Example
+from segexp.reporting.plots.confusion import confusion_matrices
 from segexp.reporting.plots.overlays import comparison, save_image
 from segexp.reporting.plots.style import literal, new_figure, save_figure, series_style, styled
 
@@ -61,24 +62,10 @@ def draw_accuracy(
     _save(figure, folder / "accuracy", note, left=0.08, right=0.98, bottom=0.16, wspace=0.28)
 
 
-@styled
 def draw_confusion(
     folder: Path, confusion: list[list[int]], names: Sequence[str], note: str
 ) -> None:
-    labels = ["background", *map(literal, names)]
-    shares = np.array(confusion) / np.maximum(np.sum(confusion, axis=1, keepdims=True), 1)
-    inches = min(2.8 + 0.32 * len(labels), 12)
-    figure, (axes,) = new_figure(height_inches=inches, width_inches=inches)
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
-    for (true, predicted), share in np.ndenumerate(shares):
-        if share >= 0.005:
-            colour = "white" if share > 0.6 else "black"
-            axes.text(predicted, true, f"{share:.2f}", ha="center", va="center", color=colour)
-    axes.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
-    axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel="Predicted, as a share of the row's pixels", ylabel="Reference")
-    margin = (0.45 + 0.065 * min(max(map(len, labels)), 24)) / inches
-    _save(figure, folder / "confusion", note, left=margin, bottom=margin, right=0.97)
+    save_figure(confusion_matrices({note: confusion}, names), folder / "confusion", ("png",))
 
 
 def _save(figure: Figure, stem: Path, note: str, **margins: float) -> None:
