@@ -29,6 +29,7 @@ def test_a_failed_run_costs_only_itself_and_the_next_command_does_only_that(
     quick, probe, diary, no_report, monkeypatch, capsys
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b")
+    monkeypatch.setattr("segexp.studies.launch.slots.usable_gpus", lambda _: 2)
     arguments = ["-m", *quick, *probe, "trainer.accelerator=auto", "trainer.max_steps=2"]
     arguments += ["downsampling.options.gain=1,2,3,4", "hydra.launcher.runs_per_process=2"]
     arguments += ["+downsampling.options.fates={g1:raise,g2:kill}"]

@@ -70,6 +70,7 @@ def test_no_slot_is_booked_twice_and_none_idles_while_a_job_could_use_it(seed, m
         return rng.sample(busy, rng.randint(1, len(busy)))
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(gpus))
+    monkeypatch.setattr("segexp.studies.launch.slots.usable_gpus", lambda _: len(gpus))
     monkeypatch.setattr(local, "Worker", lambda *a: workers.append(StandIn(*a)) or workers[-1])
     monkeypatch.setattr(local, "wait", check_and_end_some)
     monkeypatch.setattr(Task, "finish", lambda task: setattr(task, "state", "finished"))
@@ -95,5 +96,6 @@ def test_cores_are_divided_fairly(monkeypatch, cores, runs, devices, at_once, th
 
 def test_a_run_wider_than_the_machine_is_refused(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr("segexp.studies.launch.slots.usable_gpus", lambda _: 1)
     with pytest.raises(UserError, match="1 GPUs are visible"):
         Slots.divide(LauncherSpec(), [TrainerSpec(strategy="ddp", devices=2)])

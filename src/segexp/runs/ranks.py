@@ -11,12 +11,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from unittest.mock import patch
+from typing import NoReturn
 
 import torch
 import torch.distributed as distributed
@@ -69,20 +70,55 @@ class Rank:
         self.meeting.parent.mkdir(parents=True, exist_ok=True)
         loopback = socket.if_indextoname(1)
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") * (self.trainer.num_nodes == 1)
-        with patch.dict(os.environ, dict.fromkeys(names, loopback)):
+        with _environment(dict.fromkeys(names, loopback)):
             if self.cuda:
                 torch.cuda.set_device(self.local)
+            store = distributed.FileStore(str(self.meeting), self.trainer.world_size)
+            store.set_timeout(_TIMEOUT)  # the group's does not reach a store that is passed in
             distributed.init_process_group(
                 "nccl" if self.cuda else "gloo",
-                store=distributed.FileStore(str(self.meeting), self.trainer.world_size),
+                store=store,
                 rank=self.number,
                 world_size=self.trainer.world_size,
                 timeout=_TIMEOUT,
             )
             try:
                 yield
-            finally:
+            except BaseException as error:
+                if self.cuda:
+                    _abandon(self.number, error)
                 distributed.destroy_process_group()
+                raise
+            distributed.destroy_process_group()
+
+
+def _abandon(rank: int, error: BaseException) -> NoReturn:
+    """Leaving an NCCL group waits for ranks that wait for this one. They end when it does."""
+    code = 1
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        code = error.code
+    elif isinstance(error, UserError):
+        print(f"Error on rank {rank}: {error}", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """For the length of the block. The backends take their network interface in no other way."""
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 class StartedRanks(LightningEnvironment):

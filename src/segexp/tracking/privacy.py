@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _LONGEST_NAME = 128  # W&B refuses a longer group
 # These can name patients or people, whatever their type. Each covers the keys below it.
-_PRIVATE_KEYS = re.compile(r"(output_dir|data\.(root|patient_pattern|options))(\.|$)")
+_PRIVATE_KEYS = re.compile(r"(output_dir|data\.(root|images|labels|patient_pattern|options))(\.|$)")
 # These are a path, or else one of our own words.
 _PUBLIC_VALUES = {
     "data.split": re.compile(r"kfold|overfit|ssl4mis|nnformer|nnunet|transunet"),
@@ -71,7 +71,15 @@ class PrivacyFilter:
         return table.map(lambda cell: self.name(cell) if isinstance(cell, str) else cell)
 
     def allows(self, text: str) -> bool:
-        return self._text(text) == text
+        """For prose, which may name the dataset or a variant anywhere."""
+        names_the_folder = self._folder and re.search(rf"\b{re.escape(self._folder)}\b", text)
+        return not names_the_folder and self._text(text) == text
+
+    @property
+    def _folder(self) -> str:
+        """A dataset, and so its studies, can be named after its folder."""
+        name = Path(self.data.get("root") or "").name
+        return "" if name == self.data.get("name") else name
 
     def _text(self, text: str) -> str:
         for option in _OPTION.finditer(text):
@@ -79,10 +87,8 @@ class PrivacyFilter:
                 # A value can hold commas and equals signs, so all that follows may be part of it.
                 text = text[: option.start(2)] + self._pseudonym(text[option.start(2) :])
                 break
-        # A dataset, and so its studies, can be named after its folder.
-        folder = Path(self.data.get("root") or "").name
-        if folder not in ("", self.data.get("name")) and f"{text}-".startswith(f"{folder}-"):
-            return self._pseudonym(folder) + text.removeprefix(folder)
+        if self._folder and f"{text}-".startswith(f"{self._folder}-"):
+            return self._pseudonym(self._folder) + text.removeprefix(self._folder)
         return text
 
     def _pseudonym(self, value: object) -> str:

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from segexp.data.readers.base import find_folder
 from segexp.data.scans import in_threads
 from segexp.data.splits import listing
 from segexp.errors import UserError
-from segexp.files import digest
+from segexp.files import digest, file_error
 
 CROP_DRAWS = 5
 
@@ -79,7 +79,7 @@ def find_photos(root: Path) -> PhotoSet:
             raise UserError(f"{val} has classes that {train} lacks: {listing(unknown)}.")
         return PhotoSet(classes, _index(train, classes, classes), _index(val, val_classes, classes))
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        raise file_error("read", error.filename or root, error) from error
 
 
 def random_crop(path: Path, size: int, smallest_share: float, draws: np.ndarray) -> np.ndarray:
@@ -112,7 +112,9 @@ def _decode(path: Path, least_side: float) -> Image.Image:
     """Upright and in RGB. A large JPEG is decoded at a fraction of its size, which is faster."""
     with _opened(path) as image:
         image.draft(None, (math.ceil(least_side),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with suppress(Exception):  # broken EXIF raises errors of many kinds over sound pixels
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # converting would clip it to white
             return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
         return image.convert("RGB")

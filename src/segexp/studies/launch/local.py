@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 
-from filelock import FileLock, Timeout
-
-from segexp.records.folders import RunFolder
+from segexp.files import is_locked
 from segexp.studies.launch.slots import Slots
 from segexp.studies.launch.workers import SECONDS_TO_SAVE, Worker
 from segexp.studies.tasks import Task
@@ -42,7 +40,7 @@ class LocalQueue:
             if self.slots.booked.total() == self.slots.count:
                 break
             # Another command is training that run, and waiting for it would waste a slot.
-            if _is_claimed(task.job.folder):
+            if is_locked(task.job.folder.lock):
                 continue
             if devices := self.slots.take(task.job.spec.trainer.devices):
                 self._start(task, devices)
@@ -103,16 +101,6 @@ class LocalQueue:
         finally:
             for worker in workers:
                 worker.close(patience_seconds=0)
-
-
-def _is_claimed(folder: RunFolder) -> bool:
-    try:
-        if folder.lock.exists():
-            with FileLock(folder.lock, blocking=False):
-                pass
-    except OSError as error:
-        return isinstance(error, Timeout)
-    return False
 
 
 def _cause_of_death(code: int | None) -> str:

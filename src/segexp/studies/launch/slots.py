@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from segexp.data.scans import usable_cores
 from segexp.errors import UserError
+from segexp.hardware import usable_gpus
 from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainerSpec
 
@@ -32,10 +31,9 @@ class Slots:
         if any(one.num_nodes > 1 for one in trainers):
             raise UserError("trainer.num_nodes above 1 needs a cluster: hydra/launcher=slurm.")
         accelerators = {one.accelerator for one in trainers}
-        gpus = [] if accelerators == {"cpu"} else visible_gpus()
+        # The strictest choice among the runs decides whether a missing GPU is a mistake.
+        gpus = visible_gpus(next(one for one in ("gpu", "auto", "cpu") if one in accelerators))
         if not gpus:
-            if "gpu" in accelerators:
-                raise UserError("A GPU was asked for, but torch sees no CUDA device.")
             runs = spec.runs_per_device or _fastest_split(len(trainers), max(cores // widest, 1))
             groups = [str(index) for index in range(runs * widest)]
             return Slots(groups, 1, _threads(cores // len(groups)), on_gpus=False)
@@ -68,11 +66,12 @@ class Slots:
         return f"{self.count} at a time on the CPU, {threads}"
 
 
-def visible_gpus() -> list[str]:
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if named is None:
-        return [str(index) for index in range(torch.cuda.device_count())]
-    return list(dict.fromkeys(name.strip() for name in named.split(",") if name not in ("", "-1")))
+def visible_gpus(accelerator: str) -> list[str]:
+    """CUDA reads CUDA_VISIBLE_DEVICES up to its first invalid id, so its count says how far."""
+    count = usable_gpus(accelerator)
+    if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in named.split(",")[:count]]
+    return [str(index) for index in range(count)]
 
 
 def _threads(cores: int) -> int:

@@ -1,34 +1,29 @@
 """The processes that train a study's runs, forked from a server that has done the importing."""
 
 import gc
-import logging
-import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
-from unittest.mock import patch
 
 from segexp.allocator import keep_freed_memory
 from segexp.errors import UserError
+from segexp.files import file_error
 from segexp.specs.train import TrainSpec
+from segexp.studies.launch.attempt import logged_attempt
 
 if TYPE_CHECKING:
     from segexp.runs.job import Job
 
 SECONDS_TO_SAVE = 30
-
-# A process must have started neither CUDA nor a pool of threads when it forks.
-_FORKABLE = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
 
 
 def start_server(specs: Iterable[TrainSpec]) -> None:
@@ -36,18 +31,12 @@ def start_server(specs: Iterable[TrainSpec]) -> None:
     if sys.platform == "win32":
         raise UserError("Parallel studies need Linux or macOS. Use WSL, or hydra/launcher=basic.")
     modules = {name for spec in specs for name in _libraries(spec)}
-    multiprocessing.set_forkserver_preload([*sorted(modules), "segexp.studies.launch.preload"])
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the study to answer
-    try:
-        with patch.dict(os.environ, _FORKABLE):
-            forkserver.ensure_running()
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    multiprocessing.set_forkserver_preload(["segexp.studies.launch.preload", *sorted(modules)])
+    forkserver.ensure_running()
 
 
 def _libraries(spec: TrainSpec) -> list[str]:
     needed = {
-        "wandb": spec.logger.name == "wandb",
         "monai": spec.loss.name in ("focal", "hidy_dice") or spec.model.architecture != "unet",
         "timm": spec.model.encoder is not None,
     }
@@ -89,6 +78,7 @@ class Worker:
 def _serve(connection: Connection, environment: Mapping[str, str], threads: int) -> None:
     import torch
 
+    gc.freeze()  # or the collector walks, and so copies, all that the server imported
     os.setsid()
     keep_freed_memory()
     os.environ.clear()
@@ -106,25 +96,11 @@ def _serve(connection: Connection, environment: Mapping[str, str], threads: int)
 
 
 def _attempt(job: "Job", connection: Connection) -> str | None:
-    from segexp.runs.run import run
-
-    def report(step: int, total: int, loss: float) -> None:
-        with suppress(OSError):
-            connection.send(step)
-            print(f"Step {step}/{total}" + ("" if math.isnan(loss) else f", loss {loss:.4f}"))
-
     try:
         _log_to(job.folder.log)
-        print(f"Started {time.ctime()}, process {os.getpid()}.")
-        summary = run(job, report)
-        print(f"{summary.status.capitalize()} {time.ctime()} ({summary.hardware}).")
-    except Exception as error:
-        expected = isinstance(error, UserError)
-        message = str(error) if expected else f"{type(error).__name__}: {error}"
-        with suppress(OSError):
-            print(f"Error: {message}" if expected else traceback.format_exc())
-        return message.strip().partition("\n")[0] or "It failed."
-    return None
+    except UserError as error:
+        return str(error)
+    return logged_attempt(job, connection.send)
 
 
 def _log_to(path: Path) -> None:
@@ -135,10 +111,8 @@ def _log_to(path: Path) -> None:
             for descriptor in (1, 2):
                 os.dup2(log.fileno(), descriptor)
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+        raise file_error("write", path, error) from error
     sys.stdout = sys.stderr
-    logging.getLogger("segexp").setLevel(logging.INFO)
-    logging.basicConfig(format="%(message)s")
 
 
 def _end_with_the_study() -> None:
