@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from segexp.files import write_text
+from segexp.reporting.plots.names import key_file
 from segexp.reporting.plots.style import save_figure
 from segexp.reporting.table import Table
 
@@ -32,9 +33,9 @@ class Page:
     def section(self, title: str) -> None:
         self._sections.append(_Section(title))
 
-    def lead(self, text: str, detail: str = "") -> None:
+    def lead(self, text: str, detail: str = "", command: str = "") -> None:
         """The page's main finding, set large."""
-        self._add("lead", text=text, detail=detail)
+        self._add("lead", text=text, detail=detail, command=command)
 
     def paragraph(self, text: str) -> None:
         self._add("paragraph", text=text)
@@ -56,7 +57,11 @@ class Page:
 
     def gallery(self, pngs: Mapping[str, Path]) -> None:
         """Embed PNG files by caption, side by side where there is room."""
-        encoded = {text: base64.b64encode(png.read_bytes()).decode() for text, png in pngs.items()}
+        encoded = {}
+        for caption, png in pngs.items():
+            if key_file(png).exists():
+                caption = f"{caption} {key_file(png).read_text('utf-8').strip()}"
+            encoded[caption] = base64.b64encode(png.read_bytes()).decode()
         if encoded:
             self._add("images", images=encoded)
 
