@@ -1,16 +1,14 @@
 """Run and study folders."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import xxhash
 
+from segexp.errors import UserError
 from segexp.records.formats import Summary, read_record
-
-if TYPE_CHECKING:
-    pass
 
 _LONGEST_FOLDER_NAME = 120
 
@@ -91,6 +89,18 @@ class RunFolder:
 
 def run_folders(study: Path) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(study.glob("*/fold*-seed*-*")) if path.is_dir()]
+
+
+def oldest_first(folders: Iterable[RunFolder]) -> list[RunFolder]:
+    """By when each finished, or else last wrote. Of several versions of a run, the last counts."""
+
+    def moment(folder: RunFolder) -> float:
+        try:
+            return folder.read_summary().finished_at.timestamp()
+        except UserError:
+            return folder.path.stat().st_mtime
+
+    return sorted(folders, key=moment)
 
 
 def folder_name(name: str) -> str:

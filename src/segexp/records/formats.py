@@ -1,22 +1,26 @@
-"""The JSON files of runs and studies."""
+"""The JSON files of runs and studies.
+
+Format 2 only adds fields, whose defaults say what format 1 meant. So both are read as they are.
+"""
 
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from segexp.errors import UserError
-from segexp.files import write_text
+from segexp.files import file_error, write_text
 from segexp.specs.base import AxisValue
 
-if TYPE_CHECKING:
-    pass
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Status = Literal["finished", "collapsed", "diverged"]
 Record = TypeVar("Record", bound=BaseModel)
+
+
+class NewerFormat(UserError):
+    """A file that is sound, and must not be taken for a damaged one."""
 
 
 class PixelScores(BaseModel):
@@ -68,6 +72,15 @@ class Pretraining(BaseModel):
     top1: float | None = None
 
 
+class Fingerprint(BaseModel):
+    """All that decides a run's weights. Its hash is the run's key."""
+
+    settings: dict[str, Any]  # by command-line key
+    derived: dict[str, Any]  # what follows from them and the data: the plan, steps, content hashes
+    code: str  # a hash of the parts of segexp that can touch weights
+    user_code: dict[str, str]  # each module's hash, or its library's version
+
+
 class Summary(BaseModel):
     """`summary.json`. It is written last, so its presence means that the run is over."""
 
@@ -79,9 +92,16 @@ class Summary(BaseModel):
     fold: int | Literal["all"]
     seed: int
     key: str
+    budget: float = 1.0  # its share of the study's budget, which `study.json` states
+    fingerprint: Fingerprint | None = None  # None in format 1
+    reuse_across_code: bool = False
+    unused_options: list[str] = []  # the recipe's, which this network has no use for
     data: DataRecord
+    patient_digests: dict[str, str] = {}  # of each training and validation patient's files
     protocol: str  # the conventions behind `cases.csv`, in words
     scoring: dict[str, Any] = {}  # the settings scored with; a change rescores without retraining
+    postprocessing: str | None = None  # in words; empty for none, and None in format 1
+    tables: dict[str, str] = {}  # each CSV file's hash, by which damage shows
     scores: dict[str, SplitScores]  # by `val` and `test`; empty if the run diverged
     parameters: Parameters
     steps: int
@@ -101,6 +121,14 @@ class PlannedRun(BaseModel):
     fold: int | Literal["all"]
     seed: int
     folder: str  # relative to the study folder
+    budget: float = 1.0
+
+
+class TunedRate(BaseModel):
+    shared_lr: float
+    lr: float
+    dice: dict[float, float]  # each rate's mean in tuning, where a failed run counts as 0
+    at_limit: bool = False  # the best was at the end of the longest ladder
 
 
 class StudyRecord(BaseModel):
@@ -113,27 +141,37 @@ class StudyRecord(BaseModel):
     variants: dict[str, dict[str, AxisValue]]  # name to axis values, in the order listed
     runs: list[PlannedRun]
     margin: float = 0.01
+    # By variant: the overrides behind its axes, with which a later command makes it again.
+    overrides: dict[str, list[str]] = {}
+    scoring: dict[str, dict[str, Any]] = {}  # by variant: the options that it was to be scored with
+    tuning: dict[str, TunedRate] = {}  # by variant; empty if all train at a shared rate
+    tuning_protocol: str = ""
+    max_seeds: int | None = None  # set by seed=auto
+
+
+class _Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
 
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this segexp reads {FORMAT_VERSION}. "
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise NewerFormat(
+            f"{path} has format version {version}, and this segexp reads up to {FORMAT_VERSION}. "
             "Upgrade segexp."
         )
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
     try:
-        record = kind.model_validate_json(path.read_bytes())
+        content = path.read_bytes()
+        check_format(_Versioned.model_validate_json(content).format_version, path)
+        return kind.model_validate_json(content)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise file_error("read", path, error) from error
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise UserError(f"{path} is damaged: {where} {first['msg']}.") from error
-    check_format(getattr(record, "format_version", FORMAT_VERSION), path)
-    return record
+        cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+        raise UserError(f"{path} is damaged: {cause}.") from error
 
 
 def write_record(path: Path, record: BaseModel) -> None:

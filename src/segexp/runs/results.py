@@ -1,42 +1,43 @@
 """Scoring a trained run from its checkpoint, and writing what it found."""
 
 import platform
+from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
+
+from segexp.data.dataset import Dataset
+from segexp.data.readers.base import Case
+from segexp.errors import UserError
 from segexp.evaluation.scorecard import Scorecard, write_scorecards
-from segexp.evaluation.scoring import score_split
-from segexp.files import PACKAGE, digest, source_digest
+from segexp.evaluation.scoring import read_scan, score_split
+from segexp.files import digest
 from segexp.hardware import Hardware
 from segexp.inference.segmenter import Member, Segmenter
 from segexp.metrics.cases import PROTOCOLS
 from segexp.models.build import build_network, count_parameters, training_flops_per_slice
 from segexp.records.checkpoint import network_weights, read_checkpoint
+from segexp.records.damage import damaged_records, table_digest
+from segexp.records.folders import RunFolder
 from segexp.records.formats import Parameters, Summary, write_record
-from segexp.records.tables import write_table
+from segexp.records.tables import read_table, write_table
 from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_confusion, draw_curves, draw_examples
+from segexp.runs.fingerprint import scoring_fingerprint, segmentation_fingerprint
 from segexp.runs.job import Job
 
-_SCORING_CODE = ("inference", "evaluation", "metrics")
-
-
-def scoring_record(job: Job) -> dict[str, Any]:
-    """What decides the scores, given the weights."""
-    record: dict[str, Any] = {"options": job.spec.scoring.model_dump(mode="json")}
-    if not job.spec.reuse_across_code:
-        record["code"] = source_digest(*(PACKAGE / name for name in _SCORING_CODE))[:8]
-    for split in ("val", "test") if job.spec.test else ("val",):
-        names = [case.name for case in job.dataset.cases(split)]
-        record[split] = digest(names, job.dataset.content_digest(split))
-    return record
+_CASES_TO_JUDGE = 3
 
 
 def is_done(job: Job) -> bool:
-    """Trained, and scored at least as the job asks."""
-    if not job.folder.summary.exists():
+    """Trained, scored at least as the job asks, and with every record whole."""
+    if not job.folder.summary.exists() or damaged_records(job.folder):
         return False
-    return scoring_record(job).items() <= job.folder.read_summary().scoring.items()
+    summary = job.folder.read_summary()
+    asked = scoring_fingerprint(job, ("val", "test") if job.spec.test else ("val",))
+    return summary.key == job.folder.key and asked.items() <= summary.scoring.items()
 
 
 def write_results(job: Job, hardware: Hardware) -> Summary:
@@ -48,13 +49,15 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     slices_seen = progress["steps_done"] * dataset.batch_size
     flops = slices_seen * training_flops_per_slice(network, dataset.plan)
 
-    status, cards, scoring = progress["outcome"], [], scoring_record(job)
+    splits = ("val", "test") if spec.test or _has_test_rows(folder) else ("val",)
+    status, cards = progress["outcome"], []
+    segmenter = Segmenter(
+        [Member(network, dataset.plan, spec, folder.path)], hardware, spec.scoring
+    )
     if status != "diverged":
-        member = Member(network, dataset.plan, spec)
-        segmenter = Segmenter([member], hardware, spec.scoring).freeze()
-        splits = [split for split in ("val", "test") if split in scoring and dataset.cases(split)]
-        cards = [score_split(segmenter, dataset, name, spec.scoring.protocols) for name in splits]
-        if cards[0].constant if cards else progress["history"][-1].get("val_constant"):
+        segmenter = segmenter.freeze()
+        cards = [_score(job, segmenter, split) for split in splits if dataset.cases(split)]
+        if all(card.constant for card in cards[:1]) and _ignores_structures(job, segmenter):
             status = "collapsed"
 
     # Without its summary the run counts as unscored, so a crash from here on misleads nobody.
@@ -63,6 +66,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     if status != "diverged":
         write_scorecards(folder.path, cards)
     _draw(job, progress["history"], cards)
+    tables = [folder.history, *folder.path.glob("cases*.csv"), *folder.path.glob("cardiac.csv")]
     summary = Summary(
         status=status,
         study=job.study,
@@ -71,9 +75,14 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         fold=spec.data.fold,
         seed=spec.seed,
         key=folder.key,
+        fingerprint=segmentation_fingerprint(job),
+        reuse_across_code=spec.reuse_across_code,
         data=dataset.record(),
+        patient_digests=_patient_digests(dataset),
         protocol=PROTOCOLS["default"],
-        scoring=scoring,
+        scoring=scoring_fingerprint(job, splits),
+        postprocessing="the largest component is kept" if segmenter.largest_component else "",
+        tables={file.name: table_digest(file) for file in tables},
         scores={card.split: card.scores() for card in cards},
         parameters=Parameters(**count_parameters(network)),
         steps=progress["steps_done"],
@@ -89,6 +98,41 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     )
     write_record(folder.summary, summary)
     return summary
+
+
+def _has_test_rows(folder: RunFolder) -> bool:
+    """Once scored, the test split is scored whenever the run is. Either record may be damaged."""
+    with suppress(UserError):
+        return "test" in folder.read_summary().scoring
+    with suppress(UserError, KeyError):
+        return "test" in set(read_table(folder.cases)["split"])
+    return False
+
+
+def _score(job: Job, segmenter: Segmenter, split: str) -> Scorecard:
+    return score_split(segmenter, job.dataset, split, job.spec.scoring.protocols)
+
+
+def _ignores_structures(job: Job, segmenter: Segmenter) -> bool:
+    """For a run that gave one label throughout, which is right if there was nothing to find."""
+    dataset = job.dataset
+
+    def labelled(split: str) -> list[Case]:
+        classes = dataset.plan.classes.keys()
+        return [case for case in dataset.cases(split) if classes & dataset.surveys[case].labels]
+
+    if labelled("val"):
+        return True
+    scans = (read_scan(dataset, case, dataset.plan) for case in labelled("train")[:_CASES_TO_JUDGE])
+    return all(np.ptp(segmenter.predict_volume(scan.image)) == 0 for scan in scans)
+
+
+def _patient_digests(dataset: Dataset) -> dict[str, str]:
+    files = defaultdict(list)
+    for case in (*dataset.cases("train"), *dataset.cases("val")):
+        survey = dataset.surveys[case]
+        files[case.patient].append((survey.image_digest, survey.label_digest))
+    return {patient: digest(sorted(hashes))[:16] for patient, hashes in files.items()}
 
 
 def _draw(job: Job, history: list[dict[str, Any]], cards: list[Scorecard]) -> None:

@@ -15,7 +15,10 @@ _NOT_CHOICES = (
     *("seed", "data.fold", "data.root", "study", "variant", "axes", "output_dir", "sweeps"),
     *("test", "scoring", "logger", "hydra", "reuse_across_code"),
 )
-_TRAINER_CHOICES = ("trainer.max_steps", "trainer.max_epochs", "trainer.precision")
+_TRAINER_CHOICES = (
+    *("trainer.max_steps", "trainer.max_epochs", "trainer.max_pflop", "trainer.precision"),
+    *("trainer.gradient_clip_val", "trainer.accumulate_grad_batches"),
+)
 _PATH_KEYS = ("init.weights", "data.split")
 # Hydra's grammar refuses accents and brackets, and splits at commas; these are taken as typed.
 _TEXT_KEYS = {"data.root", "data.patient_pattern", "output_dir", "study", "variant"}
@@ -23,7 +26,10 @@ _SWEEPABLE_TEXT_KEYS = {"data.split", "init.weights", "sweeps"}
 
 
 def quote_text(argument: str) -> str:
+    """An override as Hydra needs it."""
     key, _, value = argument.partition("=")
+    if "options" in key.split(".")[1:] and key[0] not in "+~":
+        return f"++{argument}"  # no config lists the keywords of a user's class
     if key not in _TEXT_KEYS | _SWEEPABLE_TEXT_KEYS or value == "null" or value[:1] in "'\"":
         return argument
     whole = key in _TEXT_KEYS or Path(value).exists()
@@ -59,12 +65,14 @@ def variant_name(axes: Mapping[str, AxisValue]) -> str:
 
 
 def with_names(values: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """Name a single run that has no name yet, and pin its paths to the working folder."""
-    if values.get("variant") is None:
+    """Give a single run its axes and any name it lacks, and pin paths to the working folder."""
+    if not values.get("axes"):
         axes = {key: value for key, value in sorted(axes_of(overrides).items()) if is_choice(key)}
         if values.get("study") is None:
             axes.pop("data", None)  # the study is then named after it
-        values = values | {"variant": variant_name(axes), "axes": axes}
+        values = values | {"axes": axes}
+    if values.get("variant") is None:
+        values = values | {"variant": variant_name(values["axes"])}
     init = values.get("init")
     if isinstance(init, dict) and init.get("weights") not in (None, "hub"):
         init["weights"] = str(Path(str(init["weights"])).expanduser().absolute())

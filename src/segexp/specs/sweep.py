@@ -9,7 +9,9 @@ from segexp.specs.base import Spec
 
 
 def _as_typed(value: object) -> object:
-    """A YAML list, as it would be typed on the command line."""
+    """A YAML list or mapping, as it would be typed on the command line."""
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{key}:{_as_typed(one)}' for key, one in value.items())}}}"
     return f"[{','.join(str(_as_typed(v)) for v in value)}]" if isinstance(value, list) else value
 
 
@@ -19,7 +21,7 @@ def _dotted(values: object, prefix: str = "") -> Any:
         return values or {}
     flat: dict[str, object] = {}
     for key, value in values.items():
-        nested = isinstance(value, Mapping)
+        nested = isinstance(value, Mapping) and value
         flat |= _dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 
@@ -27,6 +29,11 @@ def _dotted(values: object, prefix: str = "") -> Any:
 Value = Annotated[str, BeforeValidator(_as_typed)]
 Overrides = Annotated[dict[str, Value], BeforeValidator(_dotted)]
 Axis = Annotated[list[Value] | dict[str, Overrides], Field(min_length=1)]
+Budgets = Annotated[
+    list[Annotated[float, Field(gt=0, le=100)]],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+]
 
 
 class SweepSpec(Spec):
@@ -42,6 +49,14 @@ class SweepSpec(Spec):
     """Every variant is trained with each of these seeds..."""
     folds: list[NonNegativeInt | Literal["all"]] = []
     """...on each of these folds."""
+    seed: Literal["auto"] | None = None
+    """`auto` adds seeds until the answer is precise enough."""
+    max_seeds: int | None = Field(None, ge=2, le=1000)
+    """The most that `seed=auto` gives a variant; 10 by default."""
+    tune: Literal["lr", "none"] | None = None
+    """`lr` trains each variant at its own best rate. It is the default for a sweep file."""
+    budgets: Budgets = [1.0]
+    """The shares of the training budget at which to compare. The largest gives the verdict."""
     fixed: Overrides = {}
     """Overrides for every run."""
     margin: PositiveFloat = 0.01
