@@ -23,19 +23,21 @@ from pathlib import Path
 from segexp.data.cache import cached_cases
 from segexp.data.dataset import DataSpec, open_dataset
 
-def die_writing(path, content):
-    with path.open("wb" if isinstance(content, bytes) else "w") as file:
-        file.write(content[: len(content) // 2])
-    os.kill(os.getpid(), signal.SIGKILL)
-
 def build(fatal=None):
-    if fatal:
-        setattr(Path, fatal, die_writing)
+    write_bytes = Path.write_bytes
+
+    def die_writing(path, content):
+        if path.suffix != fatal:
+            return write_bytes(path, content)
+        write_bytes(path, content[: len(content) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Path.write_bytes = die_writing
     dataset = open_dataset(DataSpec(name="folder", root=sys.argv[1]))
     for case in cached_cases(dataset, dataset.cases("all")):
         assert case.read().shape == case.shape
 
-for wave in (["write_text"], ["write_bytes"], [None, None, "write_bytes", None]):
+for wave in ([".json"], [".npy"], [None, None, ".npy", None]):
     builders = [multiprocessing.get_context("fork").Process(target=build, args=[f]) for f in wave]
     for builder in builders:
         builder.start()

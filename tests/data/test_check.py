@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data.generated_scans import describe, save, scan, write_plain
+from data.generated_scans import describe, opened, save, scan, write_plain
 from PIL import Image
 
 from segexp import check, train
+from segexp.records.folders import folder_name
 from segexp.records.tables import read_table
 
 
@@ -33,7 +34,7 @@ def test_a_sound_dataset_is_described(plain, capsys):
         "No problems found.",
     ):
         assert text in printed
-    folder = Path("outputs/check-folder")
+    folder = Path("outputs") / folder_name(f"check-{opened(plain).name}")
     assert "\n'=f," in (folder / "scans.csv").read_text()
     table = read_table(folder / "scans.csv")
     assert table["ml_of_two"].tolist() == pytest.approx([5 * 9 * 3 * 0.0135] * 6)
@@ -69,7 +70,7 @@ def test_a_training_command_is_checked_as_it_stands(small_acdc, tmp_path, capsys
     arguments = ["data=hearts", "--config-dir", "mine", "skip=repeat", "data.resize=64", "tiles=0"]
     assert check.main([*arguments, "test=true"]) == 0
     assert "resized to 64 x 64" in capsys.readouterr().out
-    assert [path.name for path in Path("outputs/check-acdc").iterdir()] == ["scans.csv"]
+    assert [path.name for path in Path("outputs/check-acdc").glob("[!.]*")] == ["scans.csv"]
     assert (
         check.main([*arguments, "test=true", f"data.root={small_acdc / 'testing'}", "data.folds=2"])
         == 2

@@ -27,7 +27,7 @@ def split_of(numbers=range(1, 151), copies=None, **options):
             path, group = Path(f"{patient}_{frame}"), str((number - 1) // 20)
             case = Case(path.name, patient, (path,), path, number > 100, group)
             scans[case] = f"{(copies or {}).get(number, number)}-{frame}"
-    return make_split(reader, scans).patients
+    return make_split(reader.spec, reader.describe({}), scans, {}).patients
 
 
 def from_file(name, text, **options):

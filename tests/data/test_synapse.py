@@ -1,3 +1,4 @@
+import re
 import shutil
 from dataclasses import replace
 
@@ -95,7 +96,7 @@ def test_problems_of_the_raw_layout(raw):
     message = refusal(raw, "synapse")
     assert "img1.nii.gz share a case number" in message
     assert "img0005.nii.gz has no partner" in message
-    assert "img0006.nii.gz runs from 24 to" in message
+    assert re.search(r"img0006.nii.gz runs from .* about 1024 too high", message)
     assert "transunet split needs patients that the dataset lacks: case0005, case0007" in message
     assert "no effect on raw files" in refusal(raw, "synapse", class_order="emcad")
 

@@ -11,7 +11,7 @@ from generated_synapse import remapped, write_preprocessed, write_raw
 
 import segexp
 from segexp import evaluate, predict
-from segexp.inference.components import keep_largest_component
+from segexp.data.planning.components import keep_largest_component
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
 from segexp.inference.prediction import Prediction

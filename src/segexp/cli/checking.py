@@ -1,7 +1,8 @@
 """`check` on the command line: what a dataset holds, as training would see it. Imports no torch."""
 
 import argparse
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from segexp.cli.compose import configure
 from segexp.cli.display import NO_SPACING, console, describe_plan
 from segexp.cli.verb import parse_options
 from segexp.data.dataset import Dataset, inspect_dataset
+from segexp.data.labels import LabelScheme
+from segexp.data.planning.plan import LEAST_CEILING
 from segexp.data.splits import Split, listing
 from segexp.errors import Problems, UserError
 from segexp.records.folders import folder_name
+from segexp.records.ownership import Output
 from segexp.reporting.inventory import draw_contact_sheet, write_inventory
 from segexp.specs.check import CheckSpec
 from segexp.specs.data import Plan
@@ -32,24 +36,36 @@ def check_from_arguments(arguments: Sequence[str]) -> None:
         with reader.noting_problems():
             dataset.require("test")
 
+    folder = Path(options.output or Path(spec.output_dir) / folder_name(f"check-{dataset.name}"))
+    folder = folder.expanduser()
+    output = Output(folder, "scans.csv", is_default=not options.output, overwrite=options.overwrite)
+
     terminal.print(*_describe_scans(dataset), sep="\n")
-    classes = plan.classes if plan else reader.label_names or {}
-    terminal.print(_class_table(dataset, classes))
+    scheme = LabelScheme.of(plan) if plan else dataset.description.labels
+    ceilings: dict[str, float] = {}
+    if plan and not reader.problems:
+        ceilings = dataset.labels_of("train").ceilings(plan)
+    terminal.print(_class_table(dataset, scheme, ceilings))
+    if ceilings:
+        terminal.print("Ceiling: the Dice of training labels taken to the plan's grid and back.")
     if split:
         terminal.print(_describe_split(dataset, split))
     if plan:
         terminal.print(describe_plan(plan))
-    for note in _notes(dataset, split, plan):
+    for note in (*dataset.notes, *_notes(dataset, split, plan), *_low_ceilings(ceilings)):
         terminal.print(f"Note: {note}")
 
-    default = Path(spec.output_dir) / folder_name(f"check-{spec.data.name}")
-    folder = Path(options.output or default).expanduser()
+    written = {"scans.csv": "Every scan"}
     with reader.noting_problems():
-        write_inventory(folder / "scans.csv", dataset, classes, split)
-        terminal.print(f"Every scan: {folder / 'scans.csv'}")
-        if options.tiles and classes:
-            draw_contact_sheet(folder / "contact_sheet.png", dataset, classes, plan, options.tiles)
-            terminal.print(f"Contact sheet: {folder / 'contact_sheet.png'}")
+        with output.draft() as draft:
+            write_inventory(draft / "scans.csv", dataset, scheme.classes, split)
+            with reader.noting_problems():
+                if options.tiles and scheme.classes:
+                    sheet = draft / "contact_sheet.png"
+                    draw_contact_sheet(sheet, dataset, scheme.classes, plan, options.tiles)
+                    written[sheet.name] = "Contact sheet"
+        for name, title in written.items():
+            terminal.print(f"{title}: {folder / name}")
     if reader.problems:
         raise Problems(reader.problems)
     terminal.print("No problems found.")
@@ -66,34 +82,57 @@ def _without_config_dir(arguments: Sequence[str]) -> tuple[str | None, list[str]
 
 
 def _describe_scans(dataset: Dataset) -> Iterator[str]:
-    reader, surveys = dataset.reader, list(dataset.surveys.values())
+    surveys = list(dataset.surveys.values())
     patients = {case.patient: case.group for case in dataset.surveys}
-    kind = " (synthetic)" if reader.plan_facts.get("synthetic") else ""
+    kind = " (synthetic)" if dataset.description.synthetic else ""
     unreadable = f", and {len(dataset.unreadable)} unreadable" if dataset.unreadable else ""
     counts = f"Cases: {len(surveys)}{unreadable}. Patients: {len(patients)}."
-    yield f"Data: {reader.spec.name}{kind}. {counts}"
+    yield f"Data: {dataset.name}{kind}. {counts}"
+    yield _describe_grouping(dataset)
     if groups := Counter(group for group in patients.values() if group):
         yield f"Groups: {', '.join(f'{count} {group}' for group, count in sorted(groups.items()))}."
-    yield "Sizes are median (least to most), from foot to head x front to back x right to left."
+    order = "from foot to head x front to back x right to left"
+    if not dataset.description.oriented or dataset.description.headerless_axes:
+        order = "as slices x rows x columns"
+    yield f"Sizes are median (least to most), {order}."
     yield f"Shape: {' x '.join(map(_spread, zip(*(s.shape for s in surveys), strict=True)))}"
     if spacings := [survey.spacing_mm for survey in surveys if survey.spacing_mm]:
         yield f"Spacing, mm: {' x '.join(map(_spread, zip(*spacings, strict=True)))}"
-    for channel, ranges in enumerate(zip(*(s.ranges for s in surveys), strict=False)):
-        lowest, highest = map(_spread, zip(*ranges, strict=True))
-        yield f"Channel {channel}: lowest value {lowest}, highest {highest}"
+    for channel, bulks in enumerate(zip(*(s.bulks for s in surveys), strict=False)):
+        low, _, high = map(_spread, zip(*bulks, strict=True))
+        yield f"Channel {channel}, spikes and padding apart: lowest value {low}, highest {high}"
+    if ignored := sum(survey.ignored_voxels for survey in surveys):
+        share = ignored / sum(math.prod(survey.shape) for survey in surveys)
+        yield f"Ignored, as id {dataset.description.labels.ignore}: {share:.1%} of all voxels."
 
 
-def _class_table(dataset: Dataset, classes: dict[int, str]) -> Table:
+def _describe_grouping(dataset: Dataset) -> str:
+    cases_of = defaultdict(list)
+    for case in dataset.surveys:
+        cases_of[case.patient].append(case.name)
+    grouped = [f"{p} ({listing(names, most=4)})" for p, names in cases_of.items() if len(names) > 1]
+    if grouped:
+        return f"Patients with several cases, which stay on one side: {listing(grouped, most=3)}."
+    hint = " If some share one, set data.patient_pattern." if dataset.spec.name == "folder" else ""
+    return f"Each case counts as a patient of its own.{hint}"
+
+
+def _class_table(dataset: Dataset, scheme: LabelScheme, ceilings: dict[str, float]) -> Table:
     surveys = dataset.surveys.values()
     in_ml = all(survey.spacing_mm for survey in surveys)
-    table = Table("Id", "Class", "Cases", "Volume, mL" if in_ml else "Voxels", box=box.SIMPLE_HEAD)
-    for label, name in classes.items():
+    headings = ["Id", "Region" if scheme.regions else "Class", "Cases"]
+    table = Table(*headings, "Volume, mL" if in_ml else "Voxels", box=box.SIMPLE_HEAD)
+    if ceilings:
+        table.add_column("Ceiling")
+    for ids, name in scheme.scored.items():
         sizes = [
-            survey.labels[label].voxels * ((survey.voxel_ml or 1) if in_ml else 1)
+            voxels * ((survey.voxel_ml or 1) if in_ml else 1)
             for survey in surveys
-            if label in survey.labels
+            if (voxels := sum(survey.labels[i].voxels for i in ids if i in survey.labels))
         ]
-        table.add_row(str(label), name, str(len(sizes)), _spread(sizes) if sizes else "absent")
+        cells = ["+".join(map(str, ids)), name, str(len(sizes))]
+        cells.append(_spread(sizes) if sizes else "absent")
+        table.add_row(*cells, *([f"{ceilings[name]:.3f}"] if name in ceilings else []))
     return table
 
 
@@ -102,19 +141,23 @@ def _describe_split(dataset: Dataset, split: Split) -> str:
         f"{name} {len(patients)} ({len(dataset.cases(name))})"
         for name, patients in split.patients.items()
     ]
-    fold = dataset.reader.spec.fold
+    fold = dataset.spec.fold
     return f"Split {split.name}, fold {fold}, in patients (cases): {', '.join(sizes)}."
 
 
 def _notes(dataset: Dataset, split: Split | None, plan: Plan | None) -> Iterator[str]:
     """What does not stop a run, but may surprise."""
     surveys = dataset.surveys
-    if not all(survey.spacing_mm for survey in surveys.values()):
+    if dataset.is_pictures:
+        yield "Pictures hold no spacing, so distances are in pixels."
+    elif not all(survey.spacing_mm for survey in surveys.values()):
         yield NO_SPACING
     if plan and plan.headerless_axes:
         yield f"Slices, rows and columns of these files run towards {plan.headerless_axes}."
-    if plan and not plan.oriented:
-        yield "Left and right are unknown in these files, so their runs cannot segment NIfTI scans."
+    if plan and not plan.oriented and not dataset.is_pictures:
+        yield "These files' orientation is unknown, so their runs cannot segment NIfTI scans."
+    if plan and plan.cardiac and not plan.in_one_piece:
+        yield "The training labels are not in one piece, so predictions keep all their components."
     if empty := [case.name for case, survey in surveys.items() if not survey.labels]:
         yield f"Nothing is labelled in {listing(empty)}."
     copies = Counter(survey.image_digest for survey in surveys.values())
@@ -126,6 +169,11 @@ def _notes(dataset: Dataset, split: Split | None, plan: Plan | None) -> Iterator
         trained = {label for case in dataset.cases("train") for label in surveys[case].labels}
         if unseen := [name for label, name in plan.classes.items() if label not in trained]:
             yield f"No training case has {listing(unseen)}."
+
+
+def _low_ceilings(ceilings: dict[str, float]) -> Iterator[str]:
+    if low := [name for name, dice in ceilings.items() if dice < LEAST_CEILING]:
+        yield f"Too little of {listing(low)} survives this data.spacing_mm, resize or crop."
 
 
 def _spread(values: Iterable[float]) -> str:

@@ -1,5 +1,6 @@
 """Which patches each step trains on, and cutting the windows that they are sampled from."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from segexp.data.cache import ANCHORS_PER_SLICE, CachedCase
 from segexp.data.grid import neighbours
+from segexp.data.labels import IGNORED
 from segexp.seeds import random_stream
 from segexp.specs.data import Plan
 
 _JITTER = 0.25  # how far from its anchor a patch may be centred, as a share of its size
+_TRIAL_PATCHES = 4096
 
 
 class Slices:
@@ -24,45 +27,86 @@ class Slices:
         self.starts = np.cumsum(self.counts) - self.counts
         self.case_of = np.repeat(np.arange(len(cases)), self.counts)
         self.sizes = np.array([case.shape[2:] for case in cases])[self.case_of]
-        self.anchors = np.concatenate([case.anchors for case in cases])
+        marks = np.concatenate([case.marks for case in cases])
+        self.anchors, self.anchor_classes = marks[..., :2], marks[..., 2]
+        self.annotated = np.flatnonzero(self.anchor_classes[:, 0] != IGNORED)
 
     def __len__(self) -> int:
         return len(self.case_of)
 
 
 class PatchSampler:
-    """An epoch visits every slice once. A step's patches depend on the seed and the step alone."""
+    """An epoch visits every annotated slice once, but for the patches that go to rare classes.
+
+    A step's patches depend on the seed and the step alone.
+    """
 
     def __init__(
         self, slices: Slices, plan: Plan, batch_size: int, foreground_share: float, seed: int
     ) -> None:
         self.slices, self.plan, self.seed = slices, plan, seed
         self.batch_size, self.foreground_share = batch_size, foreground_share
+        self.rare_classes = self._rare_classes()
 
     def places(self, step: int) -> np.ndarray:
         """Per patch: its centre's row and column, then its slice among its neighbours."""
         slices = self.slices
-        chosen = batch_members(self.seed, len(slices), self.batch_size, step)
+        members = batch_members(self.seed, len(slices.annotated), self.batch_size, step)
+        chosen = slices.annotated[members]
+        centres = self._usual_centres(chosen, random_stream(self.seed, "patches", step))
+        if self.rare_classes:
+            self._turn_to_rare_classes(chosen, centres, random_stream(self.seed, "rare", step))
         cases = slices.case_of[chosen]
         first = slices.starts[cases]
         stacks = first[:, None] + neighbours(
             chosen - first, slices.counts[cases], self.plan.context
         )
-        return np.column_stack([self._centres(chosen, step), stacks])
+        return np.column_stack([centres, stacks])
 
-    def _centres(self, chosen: np.ndarray, step: int) -> np.ndarray:
-        sizes, patch = self.slices.sizes[chosen], np.array(self.plan.patch_size)
+    def _rare_classes(self) -> list[tuple[float, np.ndarray]]:
+        """For each class that too few patches would show: the share that it lacks, and its anchors
+        as numbered through all slices."""
+        slices, classes = self.slices, self.slices.anchor_classes
+        tried = np.tile(slices.annotated, math.ceil(_TRIAL_PATCHES / len(slices.annotated)))
+        centres = self._usual_centres(tried, random_stream(0, "trial patches"))
+        offsets = np.abs(slices.anchors[tried] - centres[:, None].astype(np.int16))
+        shown = classes[tried] * (offsets <= np.array(self.plan.patch_size) / 2).all(axis=2)
+        rare = []
+        for index in range(1, len(self.plan.classes) + 1):
+            due = self.plan.rare_share / len(self.plan.classes)
+            lacking = due - float((shown == index).any(axis=1).mean())
+            if lacking > 0 and len(anchors := np.flatnonzero(classes == index)):
+                rare.append((lacking, anchors))
+        return rare
+
+    def _turn_to_rare_classes(
+        self, chosen: np.ndarray, centres: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        shares = np.cumsum([lacking for lacking, _ in self.rare_classes])
+        turns = np.searchsorted(shares, rng.random(len(chosen)))
+        turned = np.flatnonzero(turns < len(shares))
+        picks = np.array([rng.choice(self.rare_classes[turn][1]) for turn in turns[turned]], int)
+        chosen[turned], anchors = np.divmod(picks, ANCHORS_PER_SLICE)
+        centres[turned] = self._near(chosen[turned], anchors, rng)
+
+    def _usual_centres(self, chosen: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        anywhere = rng.uniform(*self._bounds(chosen)).round().astype(int)
+        nearby = self._near(chosen, rng.integers(ANCHORS_PER_SLICE, size=len(chosen)), rng)
+        return np.where(rng.random((len(chosen), 1)) < self.foreground_share, nearby, anywhere)
+
+    def _near(
+        self, chosen: np.ndarray, anchors: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        jitter = rng.uniform(-_JITTER, _JITTER, (len(chosen), 2)) * self.plan.patch_size
+        centres = self.slices.anchors[chosen, anchors] + jitter
+        return centres.clip(*self._bounds(chosen)).round().astype(int)
+
+    def _bounds(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest centre of a patch in each of these slices."""
+        sizes, half = self.slices.sizes[chosen], np.array(self.plan.patch_size) / 2
         if self.plan.whole_slices:
-            return sizes // 2
-        rng = random_stream(self.seed, "patches", step)
-        lowest, highest = np.sort([np.broadcast_to(patch / 2, sizes.shape), sizes - patch / 2], 0)
-        anywhere = rng.uniform(lowest, highest)
-        anchors = self.slices.anchors[chosen, rng.integers(ANCHORS_PER_SLICE, size=len(chosen))]
-        nearby = (anchors + rng.uniform(-_JITTER, _JITTER, sizes.shape) * patch).clip(
-            lowest, highest
-        )
-        near = rng.random((len(chosen), 1)) < self.foreground_share
-        return np.where(near, nearby, anywhere).round().astype(int)
+            return sizes // 2, sizes // 2
+        return np.minimum(half, sizes - half), np.maximum(half, sizes - half)
 
 
 def batch_members(seed: int, count: int, batch_size: int, step: int) -> np.ndarray:

@@ -1,90 +1,125 @@
 """Preprocessed slices on disk, shared by all runs.
 
-Each case is one memory-mapped file named after its content and the settings, and renamed into
+Each case is one file named after its content and the settings, and renamed into
 place when whole. So nothing goes stale, and builders that race or die do no harm.
 """
 
+import io
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from segexp.data.dataset import Dataset
 from segexp.data.grid import Grid
+from segexp.data.labels import IGNORED, LabelScheme
 from segexp.data.readers.base import Case
-from segexp.data.scans import class_indices, in_threads
-from segexp.data.survey import cache_folder, data_code_digest, survey_case
-from segexp.errors import UserError
-from segexp.files import digest, replacing
+from segexp.data.scans import in_threads
+from segexp.data.survey import CacheError, cache_folder, data_code_digest, writing_to_cache
+from segexp.files import digest
+from segexp.records.leases import lease
 
 ANCHORS_PER_SLICE = 32
+_BYTES = np.dtype(np.float16).itemsize
+_AFTER_THE_CACHE = ("patch_size", "whole_slices", "rare_share", "context", "repeat_channels")
 
 
 @dataclass(frozen=True)
 class CachedCase:
     path: Path
     shape: tuple[int, ...]  # (slices, image channels and then the labels, rows, columns)
-    anchors: np.ndarray  # (slices, ANCHORS_PER_SLICE, 2): places on or near a structure
+    offset: int  # of the slices in the file
+    # (slices, ANCHORS_PER_SLICE, 3): the row, column and class of places on a structure. In a
+    # slice without one, they are a neighbour's, with class 0, or `IGNORED` if it is unannotated.
+    marks: np.ndarray
+
+    @property
+    def anchors(self) -> np.ndarray:
+        return self.marks[..., :2]
 
     def read(self, *where: slice) -> np.ndarray:
-        # Mapped only for the moment, so that a process does not grow with the dataset.
-        with safe_open(self.path, "np") as file:
-            return file.get_slice("slices")[where] if where else file.get_tensor("slices")
+        """Plain reads: a mapped file that is cut short would end the process with SIGBUS."""
+        where += (slice(None),) * (len(self.shape) - len(where))
+        depths, planes, rows = (range(self.shape[axis])[where[axis]] for axis in range(3))
+        _, plane_count, row_count, columns = self.shape
+        block = np.empty((len(depths), len(planes), len(rows), columns), np.float16)
+        try:
+            with self.path.open("rb") as file:
+                for depth, plane in np.ndindex(block.shape[:2]):
+                    row = (depths[depth] * plane_count + planes[plane]) * row_count + rows.start
+                    file.seek(self.offset + row * columns * _BYTES)
+                    if file.readinto(block[depth, plane].data) < block[depth, plane].nbytes:
+                        raise self._lost("it was cut short")
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        return block[..., where[3]]
+
+    def _lost(self, cause: str | None) -> CacheError:
+        return CacheError(
+            f"The cache was deleted or damaged during the run ({self.path}: {cause}). Repeat the "
+            "command, which builds it again."
+        )
 
 
 def cached_cases(dataset: Dataset, cases: Sequence[Case]) -> list[CachedCase]:
-    unused = {"patch_size", "whole_slices", "context", "repeat_channels", "classes"}
-    settings = dataset.plan.model_dump(exclude=unused), list(dataset.plan.classes)
+    settings = {k: v for k, v in dataset.plan.recipe().items() if k not in _AFTER_THE_CACHE}
     folder = cache_folder() / "slices" / digest(settings, data_code_digest(dataset.reader))
+    lease(folder, dataset.name, holder=dataset)
 
     def fetch(case: Case) -> CachedCase:
         survey = dataset.surveys[case]
-        path = folder / f"{digest(survey.image_digest, survey.label_digest)}.safetensors"
-        with suppress(OSError, SafetensorError):
-            return _open(path)
-        _build(dataset, case, path)
-        return _open(path)
+        path = folder / f"{digest(survey.image_digest, survey.label_digest)}.npy"
+        with suppress(OSError, ValueError, EOFError), path.open("rb") as file:
+            return _open(path, file)
+        return _build(dataset, case, path)
 
     return list(in_threads(fetch, cases))
 
 
-def _open(path: Path) -> CachedCase:
-    with safe_open(path, "np") as file:
-        return CachedCase(
-            path, tuple(file.get_slice("slices").get_shape()), file.get_tensor("anchors")
-        )
+def _open(path: Path, file: BinaryIO) -> CachedCase:
+    """The file holds the slices' shape and the marks as two .npy arrays, and then the slices."""
+    shape, marks = tuple(np.load(file).tolist()), np.load(file)
+    if path.stat().st_size != file.tell() + math.prod(shape) * _BYTES:
+        raise EOFError
+    return CachedCase(path, shape, file.tell(), marks)
 
 
-def _build(dataset: Dataset, case: Case, path: Path) -> None:
+def _build(dataset: Dataset, case: Case, path: Path) -> CachedCase:
     plan = dataset.plan
-    image, label = (volume.sliced(plan.slice_axis) for volume in dataset.reader.read(case))
-    if survey_case(dataset.reader, case) != dataset.surveys[case]:
-        raise UserError(f"{case.images[0]} or its labels changed during the run. Start it again.")
+    image, label = (volume.sliced(plan.slice_axis) for volume in dataset.read(case))
     grid = Grid.of(image, plan)
-    labels = grid.labels(class_indices(label.array[0], plan.classes), len(plan.classes) + 1)
+    labels = grid.labels(LabelScheme.of(plan).indices(label.array[0]), len(plan.classes) + 1)
     slices = torch.cat([grid.images(image, plan).half(), labels[:, None].half()], dim=1)
-    with replacing(path, durable=False) as scratch:
-        scratch.write_bytes(save({"slices": slices.numpy(), "anchors": _anchors(labels.numpy())}))
+    marks, head = _marks(labels.numpy()), io.BytesIO()
+    np.save(head, slices.shape)
+    np.save(head, marks)
+    with writing_to_cache(path) as scratch:
+        scratch.write_bytes(b"".join([head.getvalue(), slices.contiguous().numpy().data]))
+    return CachedCase(path, tuple(slices.shape), head.tell(), marks)
 
 
-def _anchors(labels: np.ndarray) -> np.ndarray:
+def _marks(labels: np.ndarray) -> np.ndarray:
     """Pixels spread evenly over each slice's classes. An empty slice borrows the nearest one's."""
-    anchors = np.full(
-        (len(labels), ANCHORS_PER_SLICE, 2), np.array(labels.shape[1:]) // 2, np.int16
-    )
-    labelled = np.flatnonzero(labels.any(axis=(1, 2)))
+    marks = np.zeros((len(labels), ANCHORS_PER_SLICE, 3), np.int16)
+    marks[..., :2] = np.array(labels.shape[1:]) // 2
+    ignored = labels == IGNORED
+    structures = (labels != 0) & ~ignored
+    labelled = np.flatnonzero(structures.any(axis=(1, 2)))
     for index in labelled:
-        pixels = np.flatnonzero(labels[index] != 0)
+        pixels = np.flatnonzero(structures[index])
         classes = labels[index].ravel()[pixels]
         weights = np.cumsum(1 / np.bincount(classes)[classes])
         quantiles = (np.arange(ANCHORS_PER_SLICE) + 0.5) / ANCHORS_PER_SLICE
-        chosen = pixels[np.searchsorted(weights, quantiles * weights[-1])]
-        anchors[index] = np.column_stack(np.unravel_index(chosen, labels.shape[1:]))
-    if len(labelled) == 0:
-        return anchors
-    return anchors[labelled[np.abs(np.arange(len(labels))[:, None] - labelled).argmin(axis=1)]]
+        chosen = np.searchsorted(weights, quantiles * weights[-1])
+        places = np.unravel_index(pixels[chosen], labels.shape[1:])
+        marks[index] = np.column_stack([*places, classes[chosen]])
+    if len(labelled):
+        nearest = labelled[np.abs(np.arange(len(labels))[:, None] - labelled).argmin(axis=1)]
+        marks[..., :2] = marks[nearest, :, :2]
+    marks[ignored.all(axis=(1, 2)), :, 2] = IGNORED
+    return marks

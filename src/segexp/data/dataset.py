@@ -1,23 +1,34 @@
 """A dataset that has been found, checked, planned and split."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from segexp.data.planning import default_batch_size, make_plan
+from segexp.data.planning.normalisation import scans_outside_the_window
+from segexp.data.planning.plan import default_batch_size, make_plan
+from segexp.data.planning.trials import TrainingLabels
 from segexp.data.readers.acdc import Acdc
-from segexp.data.readers.base import Case, Reader
+from segexp.data.readers.base import Case, Description, Reader
 from segexp.data.readers.folder import Folder
 from segexp.data.readers.phantom import Phantom
 from segexp.data.readers.synapse import Synapse
 from segexp.data.scans import in_threads, resampled_size
 from segexp.data.splits import Split, listing, make_split
-from segexp.data.survey import Survey, cache_folder, survey_case
+from segexp.data.survey import (
+    CacheError,
+    Survey,
+    cache_folder,
+    is_as_surveyed,
+    stamp_of,
+    survey_case,
+)
 from segexp.errors import Problems, UserError
 from segexp.files import digest
 from segexp.plugins import find_class
 from segexp.records.formats import DataRecord
 from segexp.specs.data import DataSpec, Plan
+from segexp.volumes.formats import FORMATS
+from segexp.volumes.volume import Volume
 
 READERS: dict[str, type[Reader]] = {
     "phantom": Phantom,
@@ -25,11 +36,11 @@ READERS: dict[str, type[Reader]] = {
     "synapse": Synapse,
     "folder": Folder,
 }
-_FORMATS = "segexp reads NIfTI (.nii, .nii.gz), HDF5 (.h5) and .npz files."
 _ONLY_FOR = {
     "class_order": "synapse",
     "patient_pattern": "folder",
     "modality": "folder",
+    "images": "folder",
     "options": None,
 }
 
@@ -37,23 +48,75 @@ _ONLY_FOR = {
 @dataclass(frozen=True)
 class Dataset:
     reader: Reader
+    description: Description
     surveys: dict[Case, Survey]
     unreadable: tuple[Case, ...] = ()
 
+    @property
+    def spec(self) -> DataSpec:
+        return self.reader.spec
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
     @cached_property
     def plan(self) -> Plan:
-        """The same for every fold, so that they share a cache; test cases have no say in it."""
+        """Validation labels have no say in it, and test cases none at all."""
         test = set(self.split.patients["test"]) - set(self.split.patients["train"])
-        return make_plan(self.reader, [s for c, s in self.surveys.items() if c.patient not in test])
+        scans = [survey for case, survey in self.surveys.items() if case.patient not in test]
+        return make_plan(self.spec, self.description, scans, self.labels_of("train"))
 
     @cached_property
     def split(self) -> Split:
         scans = {case: survey.image_digest for case, survey in self.surveys.items()}
-        return make_split(self.reader, scans | {case: case.name for case in self.unreadable})
+        scans |= {case: case.name for case in self.unreadable}
+        labels = {case: survey.labels.keys() for case, survey in self.surveys.items()}
+        return make_split(self.spec, self.description, scans, labels)
 
     @property
     def batch_size(self) -> int:
-        return self.reader.spec.batch_size or default_batch_size(self.plan)
+        return self.spec.batch_size or default_batch_size(self.plan)
+
+    @property
+    def is_pictures(self) -> bool:
+        return all(not s.spacing_mm and 1 in s.shape for s in self.surveys.values())
+
+    @property
+    def notes(self) -> list[str]:
+        """How files were interpreted, what was left out, and what could not be checked."""
+        remarked = defaultdict(list)
+        for case, survey in self.surveys.items():
+            for remark in survey.remarks:
+                remarked[remark].append(case.name)
+        remarks = [
+            f"{remark} This concerns {listing(names)}." for remark, names in remarked.items()
+        ]
+        return [*self.description.notes, *remarks]
+
+    def read(self, case: Case) -> tuple[Volume, Volume]:
+        """The image and its labels. They are what the survey's hashes say, or else refused."""
+        image, label = self.reader.read(case)
+        survey = self.surveys[case]
+        if stamp_of(self.reader, case) != survey.stamp and not is_as_surveyed(image, label, survey):
+            raise UserError(
+                f"{case.label} or its image changed during the run. Repeat the command to go on "
+                "with the files as they are now."
+            )
+        axes = self.description.headerless_axes
+        if axes and axes != self.reader.headerless_axes:  # they were inferred from the surveys
+            return _running_towards(image, axes), _running_towards(label, axes)
+        return image, label
+
+    def labels_of(self, split: str) -> TrainingLabels:
+        return TrainingLabels({case: self.surveys[case] for case in self.cases(split)}, self.read)
+
+    def identities(self, case: Case) -> set[str]:
+        """Hashes by which a scan is known again: of its content, and of a public patient's name,
+        which also holds for a converted copy."""
+        cohort = self.description.cohort
+        named = {digest(cohort, case.patient)} if cohort else set()
+        return {self.surveys[case].image_digest, *named}
 
     def cases(self, split: str) -> list[Case]:
         """The cases of `train`, `val`, `test`, or `all`."""
@@ -61,6 +124,11 @@ class Dataset:
             return list(self.surveys)
         patients = set(self.split.patients[split])
         return [case for case in self.surveys if case.patient in patients]
+
+    def holds_out(self, split: str) -> bool:
+        """Whether scores on this split stand as those of unseen patients."""
+        only_a_guide = self.split.name == "overfit" or self.spec.inner_split
+        return split == "test" or (split == "val" and not only_a_guide)
 
     def slice_count(self, split: str) -> int:
         shapes = (self.surveys[case].sliced(self.plan.slice_axis)[0] for case in self.cases(split))
@@ -81,10 +149,10 @@ class Dataset:
 
     def record(self) -> DataRecord:
         return DataRecord(
-            name=self.plan.dataset,
+            name=self.name,
             synthetic=self.plan.synthetic,
             split=self.split.name,
-            classes=self.plan.class_names,
+            classes=self.plan.scored_names,
             patients=self.split.patients,
             truth_digests={
                 split: digest([(c.name, self.surveys[c].label_digest) for c in self.cases(split)])
@@ -100,18 +168,19 @@ def inspect_dataset(spec: DataSpec) -> tuple[Dataset, Split | None, Plan | None]
             raise UserError(f"data.{option} has no effect on data={spec.name}.")
     dataset = _surveyed(find_class(spec.name, READERS, Reader)(spec))
     reader, split, plan = dataset.reader, None, None
-    channels_agree = _check_channels(reader, dataset.surveys)
-    _check_cases(reader, dataset.surveys)
-    reader.review(dataset.surveys)
+    channels_agree = _check_channels(dataset)
+    headers_agree = _check_headers(dataset)
+    _check_cases(dataset)
     with reader.noting_problems():
         split = dataset.split
-    if channels_agree:
+    if channels_agree and headers_agree:
         with reader.noting_problems():
-            everything = list(dataset.surveys.values())
-            plan = (
-                dataset.plan if split and dataset.cases("train") else make_plan(reader, everything)
-            )
-            _check_grids(dataset, plan)
+            if split and dataset.cases("train"):
+                plan = dataset.plan
+            else:  # only to find the other problems
+                scans = list(dataset.surveys.values())
+                plan = make_plan(spec, dataset.description, scans, dataset.labels_of("all"))
+            _check_against_plan(dataset, plan)
     return dataset, split, plan
 
 
@@ -128,10 +197,13 @@ def _surveyed(reader: Reader) -> Dataset:
     cases: list[Case] = []
     with reader.noting_problems():
         cases = sorted(reader.find_cases(), key=lambda case: case.name)
+    reader.declared_labels()  # a fault in them, too, is one problem
 
     def attempt(case: Case) -> Survey | UserError:
         try:
             return survey_case(reader, case)
+        except CacheError:
+            raise
         except UserError as error:
             return error
 
@@ -140,20 +212,39 @@ def _surveyed(reader: Reader) -> Dataset:
     reader.problems += map(str, errors.values())
     surveys = {case: survey for case, survey in outcomes.items() if isinstance(survey, Survey)}
     if not surveys:
-        raise Problems(reader.problems or [f"No labelled scans in {reader.root}. {_FORMATS}"])
-    return Dataset(reader, surveys, tuple(errors))
+        raise Problems(
+            reader.problems
+            or [f"No labelled scans in {reader.root}. segexp reads {FORMATS} files."]
+        )
+    reader.review(surveys)
+    return Dataset(reader, reader.describe(surveys), surveys, tuple(errors))
 
 
-def _check_grids(dataset: Dataset, plan: Plan) -> None:
+def _running_towards(volume: Volume, axes: str) -> Volume:
+    return replace(volume, axes=axes, source=replace(volume.source, axes=axes))
+
+
+def _check_against_plan(dataset: Dataset, plan: Plan) -> None:
+    for channel, intensity in enumerate(plan.intensity):
+        dataset.reader.problems += scans_outside_the_window(dataset.surveys, channel, intensity)
     for case, survey in dataset.surveys.items():
         shape, spacing_mm = survey.sliced(plan.slice_axis)
         with dataset.reader.noting_problems():
             resampled_size(case.images[0], shape[1:], spacing_mm and spacing_mm[1:], plan)
 
 
-def _check_channels(reader: Reader, surveys: dict[Case, Survey]) -> bool:
+def _check_headers(dataset: Dataset) -> bool:
+    bare = [case for case, survey in dataset.surveys.items() if survey.spacing_mm is None]
+    if 0 < len(bare) < len(dataset.surveys):
+        dataset.reader.problems.append(f"{bare[0].images[0]} holds no spacing, but other scans do.")
+        return False
+    return True
+
+
+def _check_channels(dataset: Dataset) -> bool:
+    reader, surveys = dataset.reader, dataset.surveys
     counts = {case: len(survey.ranges) for case, survey in surveys.items()}
-    wanted = len(reader.modalities or ()) or Counter(counts.values()).most_common(1)[0][0]
+    wanted = len(dataset.description.modalities) or Counter(counts.values()).most_common(1)[0][0]
     reader.problems += [
         f"{case.images[0]} has {count} channels; the dataset has {wanted}."
         for case, count in counts.items()
@@ -162,14 +253,14 @@ def _check_channels(reader: Reader, surveys: dict[Case, Survey]) -> bool:
     return set(counts.values()) == {wanted}
 
 
-def _check_cases(reader: Reader, surveys: dict[Case, Survey]) -> None:
+def _check_cases(dataset: Dataset) -> None:
+    reader, surveys, declared = dataset.reader, dataset.surveys, dataset.description.labels.classes
     named: dict[str, Case] = {}
     for case, survey in surveys.items():
         if named.setdefault(case.name, case) != case:
             reader.problems.append(f"{named[case.name].label} and {case.label} share a case name.")
         if survey.labels and all(low == high for low, high in survey.ranges):
             reader.problems.append(f"{case.images[0]} is blank, but has labelled structures.")
-        declared = reader.label_names
         if declared and (undeclared := [str(i) for i in survey.labels if i not in declared]):
             reader.problems.append(
                 f"{case.label} holds the undeclared label value {listing(undeclared)}. "

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from segexp.data.intensity import remove_outliers
 from segexp.data.labels import IGNORED
 from segexp.data.scans import resampled_size
 from segexp.specs.data import Intensity, Plan
@@ -35,7 +36,7 @@ class Grid:
 
     def images(self, volume: Volume, plan: Plan) -> Tensor:
         """Normalised slices, (slices, channels, rows, columns)."""
-        windowed = plan.headerless_windowed and volume.source.nifti is None
+        windowed = plan.headerless_windowed and not volume.has_geometry
         images = torch.empty(volume.shape[0], len(plan.intensity), *self.final)
         for index, (channel, intensity) in enumerate(
             zip(volume.array, plan.intensity, strict=True)
@@ -73,15 +74,19 @@ class Grid:
     def native_probabilities(self, probabilities: Tensor) -> Tensor:
         return F.interpolate(self._uncropped(probabilities), self.native, mode="bilinear")
 
+    def taken_from(self, other: "Grid", probabilities: Tensor) -> Tensor:
+        """Probabilities on another plan's grid of the same scan, brought to this one."""
+        if other == self:
+            return probabilities
+        whole = other._uncropped(probabilities)
+        return _with_background(F.interpolate(whole, self.resampled, mode="bilinear"), self.final)
+
     def spacing_mm(self, native_mm: tuple[float, ...] | None) -> tuple[float, ...] | None:
         scales = (1, *np.divide(self.native, self.resampled))
         return native_mm and tuple(np.multiply(native_mm, scales).tolist())
 
     def _uncropped(self, probabilities: Tensor) -> Tensor:
-        if self.final == self.resampled:
-            return probabilities
-        foreground = _centred(probabilities[:, 1:], self.resampled)
-        return torch.cat([1 - foreground.sum(1, keepdim=True), foreground], dim=1)
+        return _with_background(probabilities, self.resampled)
 
 
 def neighbours(index: np.ndarray, count: int | np.ndarray, context: int) -> np.ndarray:
@@ -98,14 +103,25 @@ def as_input(stacks: Tensor, plan: Plan) -> Tensor:
 
 
 def _normalise(values: Tensor, intensity: Intensity) -> None:
+    counted = values
+    if intensity.reach:
+        counted = torch.from_numpy(remove_outliers(values.numpy(), intensity.reach))
     if intensity.method == "zscore":
-        values -= values.mean()
-        offset, scale = 0.0, float(values.square().mean().sqrt())
+        offset = float(counted.mean())
+        scale = float((counted - offset).square_().mean().sqrt())
     else:
-        low, high = intensity.window_hu or map(float, values.aminmax())
+        low, high = intensity.window_hu or map(float, counted.aminmax())
         values.clamp_(low, high)
         offset, scale = low, high - low
     values.sub_(offset).div_(scale or 1.0)
+
+
+def _with_background(probabilities: Tensor, shape: Shape) -> Tensor:
+    """Cut about the centre, or padded with background."""
+    if probabilities.shape[-2:] == shape:
+        return probabilities
+    foreground = _centred(probabilities[:, 1:], shape)
+    return torch.cat([1 - foreground.sum(1, keepdim=True), foreground], dim=1)
 
 
 def _centred(x: Tensor, shape: Shape) -> Tensor:

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from pathlib import Path
 
-from segexp.data.readers.base import Case, NamedSplit, Reader
+from segexp.data.readers.base import Case, Description, NamedSplit
 from segexp.errors import Problems, UserError, unknown_name
-from segexp.files import digest, read_json, read_yaml
+from segexp.files import digest
 from segexp.specs.data import DataSpec
-from segexp.volumes.volume import volume_name
+from segexp.typed_files import read_json, read_yaml
+from segexp.volumes.formats import volume_name
 
 log = logging.getLogger(__name__)
 
 _SECTIONS = {"train": "train", "val": "val", "validation": "val", "test": "test"}
+_INNER_FOLDS = 5
 _NOTHING = (None, "", "null", "~")
 
 
@@ -28,10 +30,15 @@ class Split:
     absent_test: Sequence[str] = ()  # a problem only for those who score the test split
 
 
-def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
-    """`scans` gives each case's image hash, so that copies of one scan stay on one side."""
-    spec = reader.spec
-    name = spec.split or reader.default_split
+def make_split(
+    spec: DataSpec,
+    description: Description,
+    scans: Mapping[Case, str],
+    labels: Mapping[Case, Collection[int]],
+) -> Split:
+    """`scans` gives each case's image hash, so that copies of one scan stay on one side, and
+    `labels` the ids that it holds, so that rare classes reach every fold."""
+    name, named_splits = spec.split or description.default_split, description.named_splits
     present = {case.patient for case in scans}
     held_out = sorted({case.patient for case in scans if case.held_out})
     pool = sorted({case.patient for case in scans if not case.held_out})
@@ -41,13 +48,13 @@ def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
 
     if name == "kfold":
         published = NamedSplit(pool, test=held_out)
-    elif name in reader.named_splits:
-        published = reader.named_splits[name]
+    elif name in named_splits:
+        published = named_splits[name]
     elif Path(name).suffix.lower() in (".yaml", ".yml", ".json"):
         published = _read_split_file(Path(name).expanduser(), list(scans), spec.fold, held_out)
         name = Path(name).name
     else:
-        raise unknown_name("split", name, ["kfold", "overfit", "FILE.yaml", *reader.named_splits])
+        raise unknown_name("split", name, ["kfold", "overfit", "FILE.yaml", *named_splits])
     if missing := sorted(set(published.patients) - present):
         raise UserError(
             f"The {name} split needs patients that the dataset lacks: {listing(missing)}. "
@@ -56,12 +63,15 @@ def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
 
     val: Sequence[str] = ()
     if spec.fold != "all":
-        folds = published.val_folds or _cut_folds(published.patients, scans, spec.folds)
+        folds = published.val_folds or _cut_folds(published.patients, scans, labels, spec.folds)
         if spec.fold >= len(folds):
             raise UserError(f"data.fold={spec.fold}, but {name} has folds 0 to {len(folds) - 1}.")
         val = folds[spec.fold]
+    train = set(published.patients) - set(val)
+    if spec.inner_split:
+        val = _cut_folds(sorted(train), scans, labels, _INNER_FOLDS, or_fewer=True)[0]
     patients = {
-        "train": _training_share(set(published.patients) - set(val), scans, spec),
+        "train": _training_share(train - set(val), scans, spec),
         "val": sorted(val),
         "test": sorted(present.intersection(published.test)),
     }
@@ -69,7 +79,7 @@ def make_split(reader: Reader, scans: Mapping[Case, str]) -> Split:
         raise UserError(f"The {name} split leaves no patient to train on.")
     problems = _overlaps(f"The {name} split", patients)
     copies = list(_parted_copies(patients, scans))
-    if name not in reader.named_splits:
+    if name not in named_splits:
         problems += [f"{copy} Remove one, or put both on one side." for copy in copies]
     elif copies:  # ACDC's patients 74 and 76 are one scan, and nnU-Net's folds part them
         log.warning("%s The %s split is kept as published.", copies[0], name)
@@ -99,8 +109,17 @@ def _training_share(patients: Iterable[str], cases: Iterable[Case], spec: DataSp
     return sorted(order[: math.ceil(round(spec.fraction * len(order), 6))])
 
 
-def _cut_folds(patients: Sequence[str], scans: Mapping[Case, str], count: int) -> list[list[str]]:
-    """Dealt out by diagnosis. Patients who share a scan count as one."""
+def _cut_folds(
+    patients: Sequence[str],
+    scans: Mapping[Case, str],
+    labels: Mapping[Case, Collection[int]],
+    count: int,
+    or_fewer: bool = False,
+) -> list[list[str]]:
+    """Dealt out by diagnosis, or by class if one would miss a fold.
+
+    Patients who share a scan count as one.
+    """
     same = {patient: {patient} for patient in patients}
     first_owner: dict[str, str] = {}
     for case, scan in scans.items():
@@ -109,12 +128,45 @@ def _cut_folds(patients: Sequence[str], scans: Mapping[Case, str], count: int) -
             same |= dict.fromkeys(merged, merged)
     copies = {min(group): group for group in same.values()}
     distinct = [p for group in _by_group(copies, scans) for p in group]
+    if or_fewer:
+        count = max(min(count, len(distinct)), 2)
     if len(distinct) < count:
         raise UserError(
             f"{len(distinct)} patients are too few for {count} folds. Lower data.folds, or use "
             "data.split=overfit to debug."
         )
-    return [[p for first in distinct[k::count] for p in copies[first]] for k in range(count)]
+    holders: dict[int, set[str]] = defaultdict(set)
+    for case, ids in labels.items():
+        for label in ids if case.patient in same else ():
+            holders[label].add(min(same[case.patient]))
+    folds = [distinct[k::count] for k in range(count)]
+    if _shortfall(folds, holders.values()):
+        by_class = _dealt_by_class(distinct, [holders[label] for label in sorted(holders)], count)
+        folds = min(folds, by_class, key=lambda dealt: _shortfall(dealt, holders.values()))
+    return [[p for first in fold for p in copies[first]] for fold in folds]
+
+
+def _shortfall(folds: list[list[str]], holders: Iterable[set[str]]) -> int:
+    """How often a fold lacks a class that has patients enough to reach it."""
+    return sum(
+        min(len(folds), len(patients)) - sum(not patients.isdisjoint(fold) for fold in folds)
+        for patients in holders
+    )
+
+
+def _dealt_by_class(order: list[str], holders: list[set[str]], count: int) -> list[list[str]]:
+    """The rarest class first, each of its patients to the fold that has the fewest of them."""
+    folds: list[list[str]] = [[] for _ in range(count)]
+    dealt: set[str] = set()
+    for patients in [*sorted(holders, key=len), set(order)]:
+        held = [len(patients.intersection(fold)) for fold in folds]
+        for patient in order:
+            if patient in patients and patient not in dealt:
+                _, _, fold = min((held[k], len(folds[k]), k) for k in range(count))
+                folds[fold].append(patient)
+                held[fold] += 1
+                dealt.add(patient)
+    return folds
 
 
 def _overlaps(source: object, sides: Mapping[str, Collection[str]]) -> list[str]:

@@ -2,38 +2,53 @@
 
 import math
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import platformdirs
 import xxhash
-from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from segexp.data.intensity import bulk_of, quantiles
 from segexp.data.readers.base import Case, Reader
+from segexp.data.scans import file_stamps
 from segexp.errors import UserError
-from segexp.files import PACKAGE, digest, replacing, source_digest
+from segexp.files import PACKAGE, digest, file_lock, replacing, source_digest
 from segexp.plugins import plugin_source
-from segexp.specs.data import SliceAxis
+from segexp.specs.data import Bulk, SliceAxis
 from segexp.volumes.volume import PLANES, Volume, plane_of
 
-_SAMPLED_VOXELS = 20_000
+_SAMPLED_VOXELS = 5_000
 _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
 _CACHED_CODE = (
     "volumes",
     "data/readers",
+    "data/planning",
     "data/scans.py",
+    "data/masks.py",
+    "data/labels.py",
+    "data/intensity.py",
     "data/survey.py",
     "data/grid.py",
     "data/cache.py",
 )
 
+Finding = TypeVar("Finding")
+_adapter = cache(TypeAdapter)
+
+
+class CacheError(UserError):
+    """A fault of the cache, and not of the case that met it."""
+
 
 class Structure(BaseModel):
     voxels: int
     centre: tuple[float, ...]
+    ranges: list[tuple[float, float]]  # per channel: its values' 5th and 95th percentiles
 
 
 class Survey(BaseModel):
@@ -42,11 +57,14 @@ class Survey(BaseModel):
     shape: tuple[int, ...]
     spacing_mm: tuple[float, ...] | None
     ranges: list[tuple[float, float]]  # per channel
-    foreground_ranges: list[tuple[float, float]]  # percentiles 0.5 and 99.5; empty if unlabelled
+    bulks: list[Bulk]  # per channel
     foreground_extent: tuple[int, ...]
-    labels: dict[int, Structure]
+    labels: dict[int, Structure]  # without the background and the ignore label
+    ignored_voxels: int
     image_digest: str
     label_digest: str
+    remarks: tuple[str, ...]  # on how the files were interpreted
+    stamp: str = ""  # of the files, when they were read
 
     @property
     def voxel_ml(self) -> float | None:
@@ -57,11 +75,6 @@ class Survey(BaseModel):
         order = _AXIAL_AXES[plane_of(self.shape, self.spacing_mm, slice_axis)]
         spacing_mm = [self.spacing_mm[axis] for axis in order] if self.spacing_mm else None
         return [self.shape[axis] for axis in order], spacing_mm
-
-
-def looks_like_hounsfield(low: float, high: float) -> bool:
-    """CT has fat or air well below zero; MR and rescaled images do not."""
-    return low < -90 and high > 0
 
 
 def cache_folder() -> Path:
@@ -77,10 +90,34 @@ def cache_folder() -> Path:
     return folder
 
 
+@contextmanager
+def writing_to_cache(path: Path) -> Iterator[Path]:
+    try:
+        with replacing(path, durable=False) as scratch:
+            yield scratch
+    except UserError as error:
+        cause = getattr(error.__cause__, "strerror", None) or error
+        raise CacheError(
+            f"Cannot write to the cache in {path.parent}: {cause}. Make room there, or set "
+            "SEGEXP_CACHE to another folder."
+        ) from error
+
+
+def remembered(key: str, kind: type[Finding], find: Callable[[], Finding]) -> Finding:
+    """What `find` gives, from the cache if it was found under this key before."""
+    path, adapter = cache_folder() / "surveys" / f"{key}.json", _adapter(kind)
+    with suppress(OSError, ValidationError):
+        return adapter.validate_json(path.read_bytes())
+    finding = find()
+    with writing_to_cache(path) as scratch:
+        scratch.write_bytes(adapter.dump_json(finding))
+    return finding
+
+
 def generated_once(name: str, source: Path, write: Callable[[Path], None]) -> Path:
     """A synthetic dataset's folder in the cache, written anew when its `source` file changes."""
     root = cache_folder() / f"{name}-{source_digest(source)[:12]}"
-    with FileLock(f"{root}.lock"):
+    with file_lock(Path(f"{root}.lock")):
         if not root.exists():
             write(partial := root.with_suffix(".partial"))
             partial.rename(root)
@@ -92,47 +129,64 @@ def data_code_digest(reader: Reader) -> str:
     return source_digest(*sources, *plugin_source(reader.spec.name))
 
 
+def stamp_of(reader: Reader, case: Case) -> str:
+    """Changes with the case's files, and with how they are read."""
+    files = file_stamps([*case.images, case.label, *case.more_labels])
+    reading = reader.spec.name, reader.spec.options, reader.declared_labels(), reader.reading_key()
+    return digest(files, case, reading, data_code_digest(reader))
+
+
 def survey_case(reader: Reader, case: Case) -> Survey:
-    try:
-        stats = [(path.absolute(), path.stat()) for path in (*case.images, case.label)]
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    # The change time gives away a file swapped for another of the same size and date.
-    stamps = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    key = digest(stamps, reader.spec.name, reader.spec.options, data_code_digest(reader))
-    path = cache_folder() / "surveys" / f"{key}.json"
-    with suppress(OSError, ValidationError):
-        return Survey.model_validate_json(path.read_bytes())
-    survey = measure(*(volume.reoriented(PLANES["axial"]) for volume in reader.read(case)))
-    with replacing(path, durable=False) as scratch:
-        scratch.write_text(survey.model_dump_json())
-    return survey
+    stamp = stamp_of(reader, case)
+
+    def look() -> Survey:
+        image, label = (volume.reoriented(PLANES["axial"]) for volume in reader.read(case))
+        survey = measure(image, label, reader.declared_labels().ignore)
+        return survey.model_copy(update={"stamp": stamp})
+
+    return remembered(stamp, Survey, look)
 
 
-def measure(image: Volume, label: Volume) -> Survey:
-    labels = np.ascontiguousarray(label.array[0])
-    flat_places = np.flatnonzero(labels.ravel() != 0)
-    ids = labels.ravel()[flat_places]
-    places = np.unravel_index(flat_places, labels.shape)
-    counts = np.bincount(ids)
-    sums = np.array([np.bincount(ids, weights=axis) for axis in places]).T
-    sampled = tuple(axis[:: len(ids) // _SAMPLED_VOXELS + 1] for axis in places)
+def measure(image: Volume, label: Volume, ignore: int | None = None) -> Survey:
+    labels = np.ascontiguousarray(label.array[0]).ravel()
+    labelled = labels != 0
+    ignored_voxels = 0 if ignore is None else int(np.count_nonzero(labels == ignore))
+    flat_places = np.flatnonzero(labelled & (labels != ignore) if ignored_voxels else labelled)
+    flat_places = flat_places[np.argsort(labels[flat_places], kind="stable")]
+    places = np.array(np.unravel_index(flat_places, label.shape))
+    counts = np.bincount(labels[flat_places])
+    ends = np.cumsum(counts)
     return Survey(
         shape=image.shape,
         spacing_mm=image.spacing_mm,
         ranges=[(channel.min(), channel.max()) for channel in image.array],
-        foreground_ranges=[
-            tuple(np.percentile(channel[sampled], (0.5, 99.5)))
-            for channel in image.array
-            if len(ids)
-        ],
-        foreground_extent=tuple(np.ptp(axis) + 1 if len(ids) else 0 for axis in places),
+        bulks=[bulk_of(channel) for channel in image.array],
+        foreground_extent=tuple(np.ptp(axis) + 1 if len(axis) else 0 for axis in places),
         labels={
-            int(i): Structure(voxels=counts[i], centre=tuple(sums[i] / counts[i]))
+            int(i): _structure(image, places[:, ends[i] - counts[i] : ends[i]])
             for i in np.flatnonzero(counts)
         },
+        ignored_voxels=ignored_voxels,
         image_digest=_content_digest(image, np.float32),
         label_digest=_content_digest(label, np.uint16),
+        remarks=tuple(dict.fromkeys(image.remarks + label.remarks)),
+    )
+
+
+def is_as_surveyed(image: Volume, label: Volume, survey: Survey) -> bool:
+    image, label = (volume.reoriented(PLANES["axial"]) for volume in (image, label))
+    found = _content_digest(image, np.float32), _content_digest(label, np.uint16)
+    return found == (survey.image_digest, survey.label_digest)
+
+
+def _structure(image: Volume, places: np.ndarray) -> Structure:
+    """`places` are its voxels' indices, (axes, voxels)."""
+    sampled = tuple(places[:, :: places.shape[1] // _SAMPLED_VOXELS + 1])
+    ranges = (quantiles(np.sort(channel[sampled]), 0.05, 0.95) for channel in image.array)
+    return Structure(
+        voxels=places.shape[1],
+        centre=tuple(places.mean(axis=1)),
+        ranges=[(darkest, brightest) for darkest, brightest in ranges],
     )
 
 

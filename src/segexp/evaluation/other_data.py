@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from segexp.data.dataset import Dataset, open_dataset
-from segexp.data.splits import listing
 from segexp.errors import UserError
+from segexp.evaluation.leaks import refuse_seen_patients
 from segexp.inference.segmenter import Segmenter
 from segexp.specs.data import DataSpec
 
 # The other options shape the network's input, which training has settled.
 _CHOOSING_CASES = (
     *("name", "options", "root", "class_order", "patient_pattern", "modality"),
+    *("images", "labels", "ignore_label"),
     *("split", "fold", "folds"),
 )
 
@@ -33,20 +34,14 @@ def open_for_scoring(
         values["classes"] = "all"  # the run's are then found among them by name
     dataset = open_dataset(DataSpec.parse(values | dict(changes)))
     if classes:
-        dataset.reader.label_names = dict(classes)
-        dataset = replace(dataset)  # which plans anew
+        labels = replace(dataset.description.labels, classes=dict(classes), regions={})
+        dataset = replace(dataset, description=replace(dataset.description, labels=labels))
     dataset.require(split)
     return dataset
 
 
 def cases_seen_in_training(segmenter: Segmenter, dataset: Dataset, split: str) -> Sequence[str]:
-    """Judged by the scans' content. A split that is meant to be held out must have none."""
-    trained = {scan for member in segmenter.members for scan in member.train_scans}
-    seen = [c.name for c in dataset.cases(split) if dataset.surveys[c].image_digest in trained]
-    if seen and split in ("val", "test") and dataset.split.name != "overfit":
-        who = "A run of this ensemble" if len(segmenter.members) > 1 else "The run"
-        raise UserError(
-            f"{who} trained on {listing(seen, most=4)} of the {split} split, so its score there "
-            "would be inflated. Score cases that no run has seen."
-        )
-    return seen
+    """Refuses a split that is meant to be held out, if it has any."""
+    learned = {identity for member in segmenter.members for identity in member.train_scans}
+    who = "A run of this ensemble" if len(segmenter.members) > 1 else "The run"
+    return [case.name for case in refuse_seen_patients(dataset, split, learned, who)]

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from segexp.data.dataset import Dataset
 from segexp.data.grid import Grid
+from segexp.data.labels import LabelScheme, annotated_part
+from segexp.data.planning.components import keep_largest_component
 from segexp.data.readers.base import Case
-from segexp.data.scans import class_indices, one_ahead
+from segexp.data.scans import one_ahead
 from segexp.errors import UserError
 from segexp.evaluation.scorecard import Example, Scorecard
-from segexp.inference.components import keep_largest_component
+from segexp.inference.archive import KeepLabelMap
 from segexp.inference.domain import conform
 from segexp.inference.segmenter import Segmenter
 from segexp.metrics.pixel import PixelMetrics
@@ -28,10 +30,12 @@ _KEPT_EXAMPLES = 32
 @dataclass(frozen=True)
 class LabelledScan:
     image: Volume
-    truth: np.ndarray  # the network's class indices
+    truth: np.ndarray  # the network's class indices, or `IGNORED`
 
 
-def read_scan(dataset: Dataset, case: Case, plan: Plan) -> LabelledScan:
+def read_scan(
+    dataset: Dataset, case: Case, plan: Plan, check_intensities: bool = True
+) -> LabelledScan:
     """A case as a run needs it. Another dataset's classes are matched to the run's by name."""
     ids = {name.lower(): label for label, name in dataset.plan.classes.items()}
     if missing := [name for name in plan.class_names if name.lower() not in ids]:
@@ -39,27 +43,37 @@ def read_scan(dataset: Dataset, case: Case, plan: Plan) -> LabelledScan:
             f"The run segments {missing[0]}; this dataset has {', '.join(ids)}. If it is among "
             f"them, name the dataset's ids: classes=[1:{missing[0]},...]."
         )
-    image, labels = dataset.reader.read(case)
+    image, labels = dataset.read(case)
     # The run's own dataset has been checked as a whole, which single scans need not survive.
-    image = image.sliced(plan.slice_axis) if dataset.plan == plan else conform(image, plan)
+    image = conform(image, plan, check_intensities and dataset.plan != plan)
     labels = labels.reoriented(image.axes)
-    wanted = [ids[name.lower()] for name in plan.class_names]
-    return LabelledScan(image, class_indices(labels.array[0], wanted))
+    wanted = {ids[name.lower()]: name for name in plan.class_names}
+    scheme = LabelScheme(wanted, ignore=dataset.plan.ignore_label)
+    return LabelledScan(image, scheme.indices(labels.array[0]))
 
 
 def score_split(
-    segmenter: Segmenter, dataset: Dataset, split: str, protocols: Sequence[str] = ()
+    segmenter: Segmenter,
+    dataset: Dataset,
+    split: str,
+    protocols: Sequence[str] = (),
+    keep: KeepLabelMap | None = None,
+    check_intensities: bool = True,
 ) -> Scorecard:
+    """Where predictions are filtered, they are also scored `unfiltered`, to show what that does."""
     plan = segmenter.plan
-    synthetic = plan.synthetic or dataset.plan.synthetic
-    card = Scorecard(split, dict(enumerate(plan.class_names, start=1)), synthetic)
+    card = Scorecard.of(plan, split)
+    card.synthetic |= dataset.description.synthetic
+    card.pictures = dataset.is_pictures
+    if segmenter.largest_component and "unfiltered" not in protocols:
+        protocols = [*protocols, "unfiltered"]
     pixels = PixelMetrics(len(plan.classes) + 1)
     seconds = slices = 0.0
     cases = dataset.cases(split)
-    readings = one_ahead(lambda case: read_scan(dataset, case, plan), cases)
+    readings = one_ahead(lambda case: read_scan(dataset, case, plan, check_intensities), cases)
     for case, reading in zip(cases, readings, strict=True):
         scan = reading.result()
-        seconds += _score_case(segmenter, case, scan, card, pixels, protocols)
+        seconds += _score_case(segmenter, case, scan, card, pixels, protocols, keep)
         slices += len(scan.truth)
     card.pixel, card.predict_ms_per_slice = pixels.compute(), 1000 * seconds / slices
     return card
@@ -72,6 +86,7 @@ def _score_case(
     card: Scorecard,
     pixels: PixelMetrics,
     protocols: Sequence[str],
+    keep: KeepLabelMap | None,
 ) -> float:
     """Returns the seconds spent predicting."""
     grid, spacing_mm = Grid.of(scan.image, segmenter.plan), scan.image.spacing_mm
@@ -90,9 +105,11 @@ def _score_case(
     unfiltered = segmenter.predict_unfiltered(scan.image, watch)
     pred = segmenter.filtered(unfiltered)
     seconds += time.perf_counter()
+    if keep:
+        keep(case.name, pred, scan.image)
 
     dice = card.add(case, pred, scan.truth, spacing_mm)
-    card.examples.append(_example(dice, scan, pred))
+    card.examples.append(_example(case, dice, scan, pred))
     if len(card.examples) > _KEPT_EXAMPLES:  # the worst, the best and the middle stay
         card.examples.sort(key=lambda example: example.dice)
         del card.examples[1], card.examples[-2]
@@ -103,18 +120,21 @@ def _score_case(
         elif protocol.startswith("largest"):
             largest = keep_largest_component(unfiltered)
             card.add_protocol(protocol, case, largest, scan.truth, spacing_mm)
+        elif protocol == "unfiltered" and np.array_equal(unfiltered, pred):
+            card.repeat_as(protocol)
         else:
             labels = unfiltered if protocol == "unfiltered" else pred
             card.add_protocol(protocol, case, labels, scan.truth, spacing_mm)
     return seconds
 
 
-def _example(dice: float, scan: LabelledScan, pred: np.ndarray) -> Example:
+def _example(case: Case, dice: float, scan: LabelledScan, pred: np.ndarray) -> Example:
     """Slices spread over the structures, the one with the most errors among them."""
-    labelled = np.flatnonzero((scan.truth | pred).any(axis=(1, 2)))
-    worst = int(np.count_nonzero(scan.truth != pred, axis=(1, 2)).argmax())
+    pred, truth = annotated_part(pred, scan.truth)
+    labelled = np.flatnonzero((truth | pred).any(axis=(1, 2)))
+    worst = int(np.count_nonzero(truth != pred, axis=(1, 2)).argmax())
     places = np.linspace(0, 1, 2 * _EXAMPLE_SLICES - 1)[1::2]
     spread = np.quantile(labelled, places, method="nearest").tolist() if len(labelled) else []
     chosen = sorted({worst, *spread})
     image = scan.image.array[0, chosen].astype(np.float32)
-    return Example(dice, image, scan.truth[chosen], pred[chosen])
+    return Example(dice, image, truth[chosen], pred[chosen], case.name, chosen)

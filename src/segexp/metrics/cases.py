@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from segexp.data.labels import annotated_part
 from segexp.errors import UserError, unknown_name
 from segexp.metrics.distances import nearest_distances
 from segexp.metrics.inputs import checked_classes, checked_labels, checked_spacing
@@ -16,9 +17,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = dict[str, Any]
+Classes = Mapping[int, str] | Mapping[tuple[int, ...], str] | Mapping[int | tuple[int, ...], str]
 
 NSD_TOLERANCE_MM = 2.0
 SCORE_COLUMNS = ("dice", "iou", "hd_mm", "hd95_mm", "assd_mm", "nsd")
+PIXEL_COLUMNS = ("hd_px", "hd95_px", "assd_px")  # of pictures, which have no millimetres
 VOLUME_COLUMNS = ("volume_pred_ml", "volume_true_ml")
 CASE_COLUMNS = ("case", "patient", "split", "class", *SCORE_COLUMNS, *VOLUME_COLUMNS, "empty")
 
@@ -26,6 +29,9 @@ _DEFAULT_PROTOCOL = (
     "Per case in 3D and in mm: HD95 is the larger of the two directed 95th percentiles, surface "
     "Dice has a tolerance of {:g} mm, a class empty in both masks is left out, and a class empty "
     "in one scores Dice 0 and the image diagonal as its distance."
+)
+PICTURE_PROTOCOL = _DEFAULT_PROTOCOL.replace("in 3D and in mm", "in 2D and in pixels").replace(
+    "{:g} mm", f"{NSD_TOLERANCE_MM:g} pixels"
 )
 PROTOCOLS = {
     "default": _DEFAULT_PROTOCOL.format(NSD_TOLERANCE_MM),
@@ -46,14 +52,16 @@ def score(
     pred: ArrayLike,
     truth: ArrayLike,
     spacing_mm: ArrayLike | None = None,
-    classes: Mapping[int, str] | None = None,
+    classes: Classes | None = None,
     protocol: str = "default",
     nsd_tolerance_mm: float = NSD_TOLERANCE_MM,
+    ignore_label: int | None = None,
 ) -> "pd.DataFrame":
     """Score a 2D or 3D label map against its reference, with a row per class.
 
     `spacing_mm` has a value per axis; without it, all that needs millimetres is NaN. `classes`
-    maps label ids to names, and defaults to every id but 0 in either map. The frame's
+    maps label ids to names, and defaults to every id but 0 in either map; a tuple of ids is scored
+    as their union. Where `truth` is `ignore_label`, nothing counts. The frame's
     `attrs["protocol"]` states the conventions in words.
     """
     import pandas as pd
@@ -66,6 +74,7 @@ def score(
     if not 0 <= nsd_tolerance_mm < math.inf:
         raise UserError(f"nsd_tolerance_mm is {nsd_tolerance_mm}. Give 0 or more millimetres.")
     spacing = checked_spacing(spacing_mm, pred.ndim)
+    pred, truth = annotated_part(pred, truth, ignore_label)
     classes = checked_classes(classes, pred, truth)
     frame = pd.DataFrame(score_classes(pred, truth, spacing, classes, protocol, nsd_tolerance_mm))
     frame.attrs["protocol"] = (
@@ -78,7 +87,7 @@ def score_classes(
     pred: np.ndarray,
     truth: np.ndarray,
     spacing_mm: Sequence[float] | None,
-    classes: Mapping[int, str],
+    classes: Classes,
     protocol: str = "default",
     nsd_tolerance_mm: float = NSD_TOLERANCE_MM,
 ) -> list[Row]:
@@ -97,6 +106,18 @@ def score_classes(
     else:
         rows = _slicewise_rows(pred, truth, classes)
     return [{"class": name, **row} for name, row in zip(classes.values(), rows, strict=True)]
+
+
+def score_picture(pred: np.ndarray, truth: np.ndarray, classes: Classes) -> list[Row]:
+    """The default protocol for one slice without a spacing, with distances in pixels."""
+    rows = score_classes(
+        np.atleast_2d(pred.squeeze()), np.atleast_2d(truth.squeeze()), (1, 1), classes
+    )
+    for row in rows:
+        for column in PIXEL_COLUMNS:
+            in_mm = column.replace("_px", "_mm")
+            row[column], row[in_mm] = row[in_mm], math.nan
+    return rows
 
 
 class _Pair:
@@ -120,7 +141,7 @@ class _Pair:
 
 
 def _pairs(
-    pred: np.ndarray, truth: np.ndarray, spacing: np.ndarray, classes: Mapping[int, str]
+    pred: np.ndarray, truth: np.ndarray, spacing: np.ndarray, classes: Classes
 ) -> Iterator[_Pair]:
     # No score depends on the order of axes, so take them in the order they have in memory.
     axes = sorted(range(truth.ndim), key=lambda axis: -abs(truth.strides[axis]))
@@ -129,7 +150,7 @@ def _pairs(
         thin = truth.shape.index(1)
         pred, truth, spacing = pred.squeeze(thin), truth.squeeze(thin), np.delete(spacing, thin)
     pred_regions, true_regions = Regions(pred), Regions(truth)
-    return (_Pair(pred_regions[label], true_regions[label], spacing) for label in classes)
+    return (_Pair(pred_regions[ids], true_regions[ids], spacing) for ids in classes)
 
 
 def _emptiness(pred_size: int, true_size: int) -> str:
@@ -167,7 +188,7 @@ def _transunet_row(pair: _Pair) -> Row:
     return {"protocol": "transunet", "dice": dice, "hd95_px": hd95_px, "empty": pair.empty}
 
 
-def _slicewise_rows(pred: np.ndarray, truth: np.ndarray, classes: Mapping[int, str]) -> list[Row]:
+def _slicewise_rows(pred: np.ndarray, truth: np.ndarray, classes: Classes) -> list[Row]:
     stack = (-1, *truth.shape[-2:])
     by_class: list[list[Row]] = [[] for _ in classes]
     for pred_slice, true_slice in zip(pred.reshape(stack), truth.reshape(stack), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,22 +53,24 @@ def checked_spacing(spacing_mm: ArrayLike | None, n_axes: int) -> list[float] | 
 
 
 def checked_classes(
-    classes: Mapping[int, str] | None, pred: np.ndarray, truth: np.ndarray
-) -> Mapping[int, str]:
+    classes: Mapping[Any, str] | None, pred: np.ndarray, truth: np.ndarray
+) -> dict[tuple[int, ...], str]:
     if classes is None:
         # Two empty masks still get their row, which says so.
         labels = sorted((label_ids(pred) | label_ids(truth)) - {0}) or [1]
-        return {label: str(label) for label in labels}
+        return {(label,): str(label) for label in labels}
+    named = classes.items() if isinstance(classes, Mapping) else ()
+    by_ids = {key if isinstance(key, tuple) else (key,): name for key, name in named}
     if not (
-        isinstance(classes, Mapping)
-        and classes
-        and all(isinstance(label, Integral) and label != 0 for label in classes)
+        by_ids
+        and all(by_ids)
+        and all(isinstance(label, Integral) and label != 0 for ids in by_ids for label in ids)
     ):
         raise UserError(
             f"classes is {classes!r}. Map label ids to names, as in {{1: 'liver'}}, "
             "and leave out the background, 0."
         )
-    return {int(label): name for label, name in classes.items()}
+    return {tuple(map(int, ids)): name for ids, name in by_ids.items()}
 
 
 def label_ids(labels: np.ndarray) -> set[int]:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segexp.data.labels import IGNORED
 from segexp.records.formats import PixelScores
 
 _BINS = 1 << 15
@@ -35,6 +36,8 @@ class PixelMetrics:
         for chunk, labels in zip(probabilities.split(step), truth.split(step), strict=True):
             planes = chunk.transpose(0, 1).float().flatten(1).contiguous()
             labels = labels.to(device, torch.int32).flatten()
+            if labels.max() == IGNORED:
+                planes, labels = planes[:, labels != IGNORED], labels[labels != IGNORED]
             confusion += _counts(_argmax(planes).add_(labels, alpha=self.n_classes), confusion)
             for index, histogram in enumerate(histograms, start=1):
                 bins = _odds_bins(planes[index]).add_(labels == index, alpha=_BINS)

@@ -1,7 +1,7 @@
 """A label map's classes as surface voxels and bounding boxes, found in one pass for all classes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -39,7 +39,10 @@ class Region:
 
 
 class Regions:
-    """`Regions(labels)[label]` for any label but 0. Beyond the image's edge lies background."""
+    """`Regions(labels)[label]` for any label but 0, or for a tuple of them.
+
+    Beyond the image's edge lies background.
+    """
 
     def __init__(self, labels: np.ndarray) -> None:
         self._labels = labels
@@ -50,7 +53,12 @@ class Regions:
         self._surface = _surface_indices(self._padded)
         self._surface_labels = self._padded.ravel()[self._surface]
 
-    def __getitem__(self, label: int) -> Region:
+    def __getitem__(self, label: int | tuple[int, ...]) -> Region:
+        if isinstance(label, tuple):
+            if len(label) > 1:  # a union has a surface of its own
+                united = reduce(np.logical_or, (self._labels == one for one in label))
+                return Regions(united.view(np.uint8))[1]
+            label = label[0]
         flat = self._surface[self._surface_labels == label]
         surface = np.empty((self._padded.ndim, len(flat)), np.int32)
         for axis, step in enumerate(flat_steps(self._padded)):  # np.unravel_index is 5x slower

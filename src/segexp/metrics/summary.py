@@ -5,29 +5,30 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
-from segexp.metrics.cases import SCORE_COLUMNS, VOLUME_COLUMNS
+from segexp.metrics.cases import PIXEL_COLUMNS, SCORE_COLUMNS, VOLUME_COLUMNS
 from segexp.records.formats import SplitScores
 
 Row = Mapping[str, Any]
 
-_METRICS = (*SCORE_COLUMNS, "hd95_px", "hd_px", "hd_matched_px")
+_METRICS = (*SCORE_COLUMNS, *PIXEL_COLUMNS, "hd_matched_px")
 _EMPTY_COUNTS = {"misses": "pred", "false_alarms": "truth", "both_empty": "both"}
 
 
 def summarize(rows: Iterable[Row]) -> SplitScores:
     """Summarise rows of the default protocol."""
     rows = list(rows)
+    metrics = SCORE_COLUMNS + tuple(name for name in PIXEL_COLUMNS if rows and name in rows[0])
     per_class: dict[str, dict[str, float | None]] = {}
     never_predicted = []
     for name, cases in _grouped(rows, "class").items():
         empty = [case["empty"] for case in cases]
         per_class[name] = {
-            **{column: _case_mean(cases, column) for column in SCORE_COLUMNS + VOLUME_COLUMNS},
+            **{column: _case_mean(cases, column) for column in metrics + VOLUME_COLUMNS},
             **{count: empty.count(kind) for count, kind in _EMPTY_COUNTS.items()},
         }
         if set(empty) - {"both"} == {"pred"}:
             never_predicted.append(name)
-    means = {f"mean_{column}": _class_mean(rows, column) for column in SCORE_COLUMNS}
+    means = {f"mean_{column}": _class_mean(rows, column) for column in metrics}
     return SplitScores.model_validate(
         {**means, "per_class": per_class, "never_predicted": never_predicted}
     )

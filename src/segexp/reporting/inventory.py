@@ -49,7 +49,7 @@ def draw_contact_sheet(
     slices_each = min(count // len(chosen), _TILES_PER_ROW)
 
     def tiles_of(case: Case) -> list[tuple[str, Image.Image]]:
-        volumes = dataset.reader.read(case)
+        volumes = dataset.read(case)
         image, labels = (
             v.sliced(plan.slice_axis if plan else "coarsest").array[0] for v in volumes
         )
@@ -57,12 +57,13 @@ def draw_contact_sheet(
         shown = _telling_slices(indices, slices_each)
         view = around_structures(indices[shown])
         pairs = zip(image[shown][view].astype(np.float32), indices[shown][view], strict=True)
-        return [(case.name, overlay(*pair)) for pair in pairs]
+        captions = [f"{case.name}, slice {i}" if len(image) > 1 else case.name for i in shown]
+        return [(caption, overlay(*pair)) for caption, pair in zip(captions, pairs, strict=True)]
 
     tiles = list(chain.from_iterable(in_threads(tiles_of, chosen)))
     rows = [tiles[start : start + _TILES_PER_ROW] for start in range(0, len(tiles), _TILES_PER_ROW)]
-    kind = " (synthetic)" if dataset.reader.plan_facts.get("synthetic") else ""
-    title = f"{dataset.reader.spec.name}{kind}: {len(chosen)} of {len(cases)} cases"
+    kind = " (synthetic)" if dataset.description.synthetic else ""
+    title = f"{dataset.name}{kind}: {len(chosen)} of {len(cases)} cases"
     save_image(sheet(rows, title, list(classes.values())), path)
 
 

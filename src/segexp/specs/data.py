@@ -1,6 +1,6 @@
 """What the user asks of the data, and the plan that is settled from that and the data itself."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BeforeValidator,
@@ -27,8 +27,14 @@ class DataSpec(Spec):
     """Keyword arguments for your own reader."""
     root: Text | None = None
     """The dataset's folder, as downloaded."""
+    images: Text | None = None
+    """For `data=folder` with an unusual layout: a pattern such as images/*_training.tif."""
+    labels: Text | None = None
+    """The labels' pattern, such as manual/*_manual1.gif; files pair by what the stars stand for."""
     classes: tuple[Text, ...] | Literal["all"] | None = None
     """The classes to segment, such as [lv]; `all` gives Synapse's 13 organs."""
+    ignore_label: int | None = Field(None, ge=1, le=65535)
+    """The id of voxels that nobody annotated, if the dataset does not declare it."""
     class_order: Literal["transunet", "emcad", "samed", "raw"] | tuple[str, ...] | None = None
     """For preprocessed Synapse files: transunet, emcad, samed, raw, or the organs in id order."""
     patient_pattern: str | None = None
@@ -41,6 +47,8 @@ class DataSpec(Spec):
     """The fold to validate on; `all` trains on every patient outside the test set."""
     folds: int = Field(5, ge=2)
     """The number of folds, where the split does not fix them."""
+    inner_split: bool = False
+    """Validate on a fifth of the fold's training patients, and leave its own validation out."""
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of training patients to use; smaller shares nest inside larger ones."""
     train_patients: PositiveInt | None = None
@@ -48,7 +56,7 @@ class DataSpec(Spec):
     slice_axis: SliceAxis | None = None
     """axial, coronal, sagittal or coarsest."""
     spacing_mm: PositiveFloat | Literal["native"] | None = None
-    """In-plane spacing to resample to; by default the median."""
+    """In-plane spacing to resample to; by default the coarsest that the labels survive."""
     resize: Size | None = None
     """Resize whole slices to this many pixels instead."""
     crop: Size | None = None
@@ -61,6 +69,8 @@ class DataSpec(Spec):
     """Training patch in pixels, or whole slices."""
     foreground_share: Share = 0.0
     """The share of patches placed near a labelled structure."""
+    rare_share: Share = 0.33
+    """Extra patches go to rare classes, until each is in its equal part of this share."""
     context: int = Field(0, ge=0, le=8)
     """Neighbouring slices on each side, given as extra channels."""
     repeat_channels: int = Field(1, ge=1, le=4)
@@ -70,6 +80,8 @@ class DataSpec(Spec):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
+        if bool(self.images) != bool(self.labels):
+            raise ValueError("Give both data.images and data.labels, or neither.")
         if self.resize and self.spacing_mm:
             raise ValueError("Give data.resize or data.spacing_mm, and set the other to null.")
         if self.window_hu and self.window_hu[0] >= self.window_hu[1]:
@@ -79,12 +91,23 @@ class DataSpec(Spec):
         return self
 
 
+class Bulk(NamedTuple):
+    """Where a channel's values lie, spikes and padding apart."""
+
+    low: float
+    tissue: float  # the upper quartile, which in CT is soft tissue
+    high: float
+
+
 class Intensity(Spec):
     """How one input channel is normalised."""
 
     method: Literal["zscore", "minmax", "window"]
     window_hu: tuple[float, float] | None = None
     hounsfield: bool = False  # the training scans were CT in Hounsfield units
+    # How far below and above a scan's bulk values still count, in widths of it. None counts all.
+    reach: tuple[float, float] | None = None
+    bulks: tuple[Bulk, Bulk] | None = None  # the least and the most among the training scans
 
 
 class Plan(Spec):
@@ -102,13 +125,30 @@ class Plan(Spec):
     crop: Size | None = None
     patch_size: Size
     whole_slices: bool = False
+    rare_share: float = 0.0
     context: int = 0
     repeat_channels: int = 1
     # Files without a header: the directions of their axes, such as "SPL", where known.
     headerless_axes: str | None = None
     headerless_windowed: bool = False  # their values are the CT window scaled to [0, 1]
     oriented: bool = True  # False if the training files' anatomical directions are unknown
-    cardiac: bool = False  # one connected structure, with no left and right twins
+    cardiac: bool = False  # one structure, with no left and right twins
+    in_one_piece: bool = True  # False if dropping stray components would cut training labels
+
+    def recipe(self) -> dict[str, Any]:
+        """What has a say in a network's weights: neither the dataset's name, nor what only
+        checks and filters predictions."""
+        idle = {"dataset": True, "in_one_piece": True, "intensity": {"__all__": {"bulks"}}}
+        recipe = self.model_dump(mode="json", exclude=idle)  # type: ignore[arg-type]
+        return recipe | {"classes": list(self.classes.items())}  # their order matters
+
+    def ensemble_conflict(self, other: "Plan") -> str | None:
+        """The first thing that keeps two networks' outputs from being averaged."""
+        if len(self.intensity) != len(other.intensity):
+            return "channels"
+        shared = ("classes", "regions", "slice_axis", "headerless_axes", "oriented")
+        # As text, because the order of the classes matters.
+        return next((k for k in shared if repr(getattr(self, k)) != repr(getattr(other, k))), None)
 
     @property
     def in_channels(self) -> int:
@@ -117,7 +157,7 @@ class Plan(Spec):
     @property
     def filters_components(self) -> bool:
         """Whether stray components are dropped from predictions by default."""
-        return self.cardiac
+        return self.cardiac and self.in_one_piece
 
     @property
     def lone_ventricle(self) -> bool:

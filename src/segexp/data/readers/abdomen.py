@@ -84,6 +84,20 @@ def misnamed_organs(names: Mapping[int, str], surveys: Sequence[Survey]) -> str 
     return None
 
 
+def unchecked(names: Mapping[int, str], surveys: Sequence[Survey]) -> tuple[str, ...]:
+    """What `misnamed_organs` had too little to judge."""
+    found = {names.get(label) for survey in surveys for label in survey.labels}
+    notes = []
+    if (count := len(found & _TYPICAL_ML.keys())) < _FEWEST_ORGANS:
+        notes.append(
+            f"Which id is which organ could not be checked: that takes {_FEWEST_ORGANS} of the "
+            f"eight organs, and these files hold {count}. Look at the contact sheet."
+        )
+    if not (_leftward(names, surveys)[0] and {"liver", "spleen"} <= found):
+        notes.append("Which kidney is the left one could not be checked against liver and spleen.")
+    return tuple(notes)
+
+
 def infer_axes(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
     """The directions of (slice, row, column), from where the organs lie; None if unclear."""
     leftward, across = _leftward(names, surveys)

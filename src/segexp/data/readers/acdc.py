@@ -1,6 +1,7 @@
 """ACDC: the official download, and the HDF5 form that semi-supervised papers use."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder, keyword
 from segexp.data.scans import list_volumes
 from segexp.errors import UserError
-from segexp.volumes.volume import is_nifti
+from segexp.volumes.formats import is_nifti
 
 LABEL_NAMES = {1: "rv", 2: "myo", 3: "lv"}
 
@@ -36,7 +37,7 @@ def _nnunet_split() -> NamedSplit:
     return NamedSplit(shuffled, folds, _patients(*range(101, 151)))
 
 
-NAMED_SPLITS = {
+NAMED_SPLITS: Mapping[str, NamedSplit] = {
     "ssl4mis": _fixed_split(_SSL4MIS_VAL, _SSL4MIS_TEST),
     "nnformer": _fixed_split(_NNFORMER_VAL, _NNFORMER_TEST),
     "nnunet": _nnunet_split(),
@@ -44,12 +45,14 @@ NAMED_SPLITS = {
 
 
 class Acdc(Reader):
+    cohort: str | None = "acdc"
+    label_names = LABEL_NAMES
+    modalities = ("mr",)
+    slice_axis = "coarsest"
+    named_splits = NAMED_SPLITS
+    cardiac = True
+
     def find_cases(self) -> list[Case]:
-        self.label_names = LABEL_NAMES
-        self.modalities = ["mr"]
-        self.slice_axis = "coarsest"
-        self.named_splits = NAMED_SPLITS
-        self.plan_facts["cardiac"] = True
         root = self.root
         training = find_folder(root, "database/training", "training", "ACDC/database/training")
         if training or _patient_folders(root):

@@ -3,14 +3,16 @@
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from segexp.data.labels import LabelScheme
 from segexp.data.scans import read_image, read_labels
 from segexp.errors import Problems, UserError
+from segexp.files import file_error
 from segexp.specs.data import DataSpec, SliceAxis
-from segexp.volumes.volume import Volume, aligned_to
+from segexp.volumes.volume import Volume
 
 if TYPE_CHECKING:
     from segexp.data.survey import Survey
@@ -27,6 +29,7 @@ class Case:
     held_out: bool = False  # in the dataset's own test set
     group: str | None = None  # the diagnosis, which folds are stratified by
     phase: str | None = None  # "ED" or "ES"
+    more_labels: tuple[Path, ...] = ()  # further files that `read` takes labels from
 
 
 @dataclass(frozen=True)
@@ -38,27 +41,53 @@ class NamedSplit:
     test: Sequence[str] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
+class Description:
+    """All that the rest of segexp learns from a reader. `Reader` says what the facts mean."""
+
+    name: str
+    cohort: str | None
+    labels: LabelScheme  # without classes where the dataset declares none
+    default_classes: tuple[str, ...]
+    modalities: tuple[str, ...]
+    slice_axis: SliceAxis | None
+    window_hu: tuple[float, float] | None
+    named_splits: Mapping[str, NamedSplit]
+    default_split: str
+    default_steps: int
+    headerless_axes: str | None
+    headerless_windowed: bool
+    oriented: bool  # the scans' left, right, front and back are known
+    cardiac: bool
+    synthetic: bool
+    notes: tuple[str, ...]
+
+
 class Reader:
-    """Implement `find_cases`, and set whichever attributes the dataset fixes."""
+    """Implement `find_cases`. State what the dataset fixes there, or as class attributes."""
 
-    spec: DataSpec
-    problems: list[str] = field(default_factory=list)  # append, so all are listed in one pass
+    name: str | None = None  # None takes `data.name`
+    cohort: str | None = None  # a public dataset, whose patients have one name in all its copies
+    label_names: Mapping[int, str] | None = None  # None takes the ids found in the files
+    regions: Mapping[str, Sequence[int]] = {}  # names for sets of ids, which may overlap
+    ignore_label: int | None = None  # the id of voxels that nobody annotated
+    default_classes: Sequence[str] | None = None  # None takes them all
+    modalities: Sequence[str] | None = None  # "ct" or another name, per channel
+    slice_axis: SliceAxis | None = None
+    window_hu: tuple[float, float] | None = None
+    named_splits: Mapping[str, NamedSplit] = {}
+    default_split = "kfold"
+    default_steps = 3000
+    headerless_axes: str | None = None  # the directions of bare arrays' axes, such as "SPL"
+    headerless_windowed = False  # their values are `window_hu` scaled to [0, 1]
+    cardiac = False  # one structure, with no left and right twins
+    synthetic = False
 
-    def __post_init__(self) -> None:
-        self.label_names: dict[int, str] | None = None  # None takes the ids found in the files
-        self.regions: Mapping[str, Sequence[int]] = {}  # names for sets of ids, which may overlap
-        self.ignore_label: int | None = None  # the id of voxels that nobody annotated
-        self.name: str | None = None  # None takes `data.name`
-        self.default_classes: Sequence[str] | None = None  # None takes them all
-        self.modalities: Sequence[str] | None = None  # "ct" or another name, per channel
-        self.slice_axis: SliceAxis | None = None
-        self.window_hu: tuple[float, float] | None = None
-        self.named_splits: Mapping[str, NamedSplit] = {}
-        self.default_split = "kfold"
-        self.default_steps = 3000
-        self.headerless_axes: str | None = None
-        self.plan_facts: dict[str, Any] = {}  # fields of `Plan`, such as `cardiac`
+    def __init__(self, spec: DataSpec) -> None:
+        self.spec = spec
+        self.problems: list[str] = []  # append, so that all are listed in one pass
+        self.notes: list[str] = []  # what stops no run, but the user should know
+        self.plan_facts: dict[str, object] = {}  # unread; it goes once no reader writes to it
 
     @property
     def root(self) -> Path:
@@ -75,10 +104,40 @@ class Reader:
     def read(self, case: Case) -> tuple[Volume, Volume]:
         """The image and its labels, on one grid."""
         image = read_image(case.images, self.headerless_axes)
-        return image, aligned_to(read_labels(case.label, self.headerless_axes), image)
+        return image, read_labels(case.label, self.headerless_axes, like=image)
+
+    def reading_key(self) -> object:
+        """Plain values for all that `read` depends on, other than the case and its files."""
+        return None
 
     def review(self, surveys: Mapping[Case, "Survey"]) -> None:
         """A chance to check, or learn from, what the files turned out to hold."""
+
+    def declared_labels(self) -> LabelScheme:
+        ignore = self.spec.ignore_label or self.ignore_label
+        return LabelScheme.declared(self.label_names or {}, self.regions, ignore)
+
+    def describe(self, surveys: Mapping[Case, "Survey"]) -> Description:
+        """Called once, after `review`. Nothing that the reader changes later has an effect."""
+        have_headers = all(survey.spacing_mm for survey in surveys.values())
+        return Description(
+            name=self.name or self.spec.name,
+            cohort=self.cohort,
+            labels=self.declared_labels(),
+            default_classes=tuple(self.default_classes or ()),
+            modalities=tuple(self.modalities or ()),
+            slice_axis=self.slice_axis,
+            window_hu=self.window_hu,
+            named_splits=dict(self.named_splits),
+            default_split=self.default_split,
+            default_steps=self.default_steps,
+            headerless_axes=self.headerless_axes,
+            headerless_windowed=self.headerless_windowed,
+            oriented=have_headers or self.headerless_axes is not None,
+            cardiac=self.cardiac,
+            synthetic=self.synthetic,
+            notes=tuple(self.notes),
+        )
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
@@ -88,7 +147,9 @@ class Reader:
         except UserError as error:
             self.problems += error.args[0] if isinstance(error, Problems) else [str(error)]
         except OSError as error:
-            self.problems.append(f"Cannot read {error.filename}: {error.strerror}.")
+            self.problems.append(
+                str(file_error("read", error.filename or self.spec.root or self.spec.name, error))
+            )
 
 
 def keyword(text: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from segexp.data.readers.acdc import Acdc
-from segexp.data.readers.base import Case
+from segexp.data.readers.base import Case, Reader
 from segexp.data.survey import generated_once
 from segexp.errors import UserError
 from segexp.seeds import random_stream
@@ -35,17 +35,18 @@ GROUPS = {
 
 
 class Phantom(Acdc):
+    cohort = None
+    named_splits = Reader.named_splits
+    default_steps = 300
+    synthetic = True
+
     def find_cases(self) -> list[Case]:
         if self.spec.root:
             raise UserError(
                 "data.root was given, but not whose data it is. "
                 "Add data=acdc, data=synapse or data=folder."
             )
-        self.plan_facts["synthetic"] = True
-        self.default_steps = 300
-        cases = super().find_cases()
-        self.named_splits = {}
-        return cases
+        return super().find_cases()
 
     @property
     def root(self) -> Path:

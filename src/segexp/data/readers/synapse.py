@@ -2,16 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from segexp.data.readers.abdomen import CLASS_ORDERS, RAW_NAMES, infer_axes, misnamed_organs
-from segexp.data.readers.base import Case, NamedSplit, Reader, find_folder
+from segexp.data.readers.abdomen import (
+    CLASS_ORDERS,
+    RAW_NAMES,
+    infer_axes,
+    misnamed_organs,
+    unchecked,
+)
+from segexp.data.readers.base import Case, Description, NamedSplit, Reader, find_folder
 from segexp.data.scans import list_volumes, read_image, read_labels
-from segexp.data.survey import Survey, looks_like_hounsfield
+from segexp.data.survey import Survey
 from segexp.errors import UserError, unknown_name
 from segexp.volumes.volume import Volume
 
@@ -24,16 +30,19 @@ def _case_name(number: int | str) -> str:
 
 
 TRANSUNET_SPLIT = NamedSplit([_case_name(n) for n in _TRAIN], test=[_case_name(n) for n in _TEST])
+NAMED_SPLITS = {"transunet": TRANSUNET_SPLIT}
 
 
 class Synapse(Reader):
+    cohort = "synapse"
+    default_classes: Sequence[str] = CLASS_ORDERS["transunet"]
+    modalities = ("ct",)
+    slice_axis = "axial"
+    window_hu = (-125, 275)
+    named_splits = NAMED_SPLITS
+    default_split = "transunet"
+
     def find_cases(self) -> list[Case]:
-        self.default_classes = CLASS_ORDERS["transunet"]
-        self.modalities = ["ct"]
-        self.slice_axis = "axial"
-        self.window_hu = (-125, 275)
-        self.named_splits = {"transunet": TRANSUNET_SPLIT}
-        self.default_split = "transunet"
         nestings = ("", "Training/", "RawData/Training/", "Abdomen/RawData/Training/")
         if images := find_folder(self.root, *(f"{nesting}img" for nesting in nestings)):
             return self._raw_cases(images)
@@ -45,10 +54,6 @@ class Synapse(Reader):
             f"No Synapse data in {self.root}. Expected RawData/Training/img and label, or "
             "train_npz and test_vol_h5."
         )
-
-    @property
-    def preprocessed(self) -> bool:
-        return "headerless_windowed" in self.plan_facts
 
     def read(self, case: Case) -> tuple[Volume, Volume]:
         if case.label.suffix.lower() != ".npz":
@@ -64,22 +69,26 @@ class Synapse(Reader):
         return _stacked(images), _stacked(labels)
 
     def review(self, surveys: Mapping[Case, Survey]) -> None:
+        preprocessed = self.headerless_windowed
         for case, survey in surveys.items():
             low, high = survey.ranges[0]
-            if self.preprocessed and (low < -0.01 or high > 1.01):
-                expected = "preprocessed files lie in [0, 1]"
-            elif not self.preprocessed and not looks_like_hounsfield(low, high):
-                expected = "raw scans are in Hounsfield units"
-            else:
-                continue
-            self.problems.append(f"{case.images[0]} runs from {low:g} to {high:g}, but {expected}.")
+            if preprocessed and (low < -0.01 or high > 1.01):
+                self.problems.append(
+                    f"{case.images[0]} runs from {low:g} to {high:g}, but preprocessed files lie "
+                    "in [0, 1]."
+                )
         names, measured = self.label_names or {}, list(surveys.values())
+        self.notes += unchecked(names, measured)
         if fault := misnamed_organs(names, measured):
-            naming = "this data.class_order" if self.preprocessed else "BTCV's raw ids"
+            naming = "this data.class_order" if preprocessed else "BTCV's raw ids"
             self.problems.append(f"{self.root} cannot be labelled in {naming}: {fault}")
-        elif self.preprocessed:
-            self.headerless_axes = infer_axes(names, measured)
-            self.plan_facts["oriented"] = self.headerless_axes is not None
+
+    def describe(self, surveys: Mapping[Case, Survey]) -> Description:
+        description = super().describe(surveys)
+        if not self.headerless_windowed:
+            return description
+        axes = infer_axes(self.label_names or {}, list(surveys.values()))
+        return replace(description, headerless_axes=axes, oriented=axes is not None)
 
     def _raw_cases(self, image_folder: Path) -> list[Case]:
         if self.spec.class_order not in (None, "transunet", "raw"):
@@ -107,7 +116,7 @@ class Synapse(Reader):
             raise UserError("data.class_order names an organ twice.")
         self.label_names = dict(enumerate(names, start=1))
         self.default_classes = [name for name in CLASS_ORDERS["transunet"] if name in names]
-        self.plan_facts["headerless_windowed"] = True
+        self.headerless_windowed = True
 
         slices: dict[str, dict[int, Path]] = defaultdict(dict)
         for name, path in list_volumes(slice_folder, self.problems).items():
