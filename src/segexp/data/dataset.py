@@ -51,6 +51,7 @@ class Dataset:
     description: Description
     surveys: dict[Case, Survey]
     unreadable: tuple[Case, ...] = ()
+    recorded_split: Split | None = None
 
     @property
     def spec(self) -> DataSpec:
@@ -69,6 +70,8 @@ class Dataset:
 
     @cached_property
     def split(self) -> Split:
+        if self.recorded_split:
+            return self.recorded_split
         scans = {case: survey.image_digest for case, survey in self.surveys.items()}
         scans |= {case: case.name for case in self.unreadable}
         labels = {case: survey.labels.keys() for case, survey in self.surveys.items()}
@@ -107,6 +110,16 @@ class Dataset:
         if axes and axes != self.reader.headerless_axes:  # they were inferred from the surveys
             return _running_towards(image, axes), _running_towards(label, axes)
         return image, label
+
+    def split_as(self, record: DataRecord) -> "Dataset":
+        """With the sides that a run had, if its patients are here: folds move with the labels."""
+        present = {case.patient for case in self.surveys}
+        if not all(present.issuperset(patients) for patients in record.patients.values()):
+            return self
+        patients = record.patients | {
+            "test": record.patients["test"] or self.split.patients["test"]
+        }
+        return replace(self, recorded_split=replace(self.split, patients=patients))
 
     def labels_of(self, split: str) -> TrainingLabels:
         return TrainingLabels({case: self.surveys[case] for case in self.cases(split)}, self.read)

@@ -17,9 +17,9 @@ from segexp.data.intensity import bulk_of, quantiles
 from segexp.data.readers.base import Case, Reader
 from segexp.data.scans import file_stamps
 from segexp.errors import UserError
-from segexp.files import PACKAGE, digest, file_lock, replacing, source_digest
-from segexp.plugins import plugin_source
+from segexp.files import PACKAGE, digest, file_lock, replacing
 from segexp.specs.data import Bulk, SliceAxis
+from segexp.user_code import code_digest, user_code
 from segexp.volumes.volume import PLANES, Volume, plane_of
 
 _SAMPLED_VOXELS = 5_000
@@ -116,7 +116,7 @@ def remembered(key: str, kind: type[Finding], find: Callable[[], Finding]) -> Fi
 
 def generated_once(name: str, source: Path, write: Callable[[Path], None]) -> Path:
     """A synthetic dataset's folder in the cache, written anew when its `source` file changes."""
-    root = cache_folder() / f"{name}-{source_digest(source)[:12]}"
+    root = cache_folder() / f"{name}-{code_digest(source)[:12]}"
     with file_lock(Path(f"{root}.lock")):
         if not root.exists():
             write(partial := root.with_suffix(".partial"))
@@ -125,8 +125,13 @@ def generated_once(name: str, source: Path, write: Callable[[Path], None]) -> Pa
 
 
 def data_code_digest(reader: Reader) -> str:
-    sources = [PACKAGE / name for name in _CACHED_CODE]
-    return source_digest(*sources, *plugin_source(reader.spec.name))
+    return _code_digest(type(reader), reader.spec.name)
+
+
+@cache
+def _code_digest(_kind: type[Reader], name: str) -> str:
+    """Once for each class: an edit has no effect until the reader is imported anew."""
+    return digest(code_digest(*(PACKAGE / path for path in _CACHED_CODE)), user_code(name))
 
 
 def stamp_of(reader: Reader, case: Case) -> str:

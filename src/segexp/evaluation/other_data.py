@@ -8,6 +8,7 @@ from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
 from segexp.evaluation.leaks import refuse_seen_patients
 from segexp.inference.segmenter import Segmenter
+from segexp.records.formats import DataRecord
 from segexp.specs.data import DataSpec
 
 # The other options shape the network's input, which training has settled.
@@ -19,9 +20,16 @@ _CHOOSING_CASES = (
 
 
 def open_for_scoring(
-    trained_on: DataSpec, changes: Mapping[str, Any], split: str, classes: Mapping[int, str]
+    trained_on: DataSpec,
+    changes: Mapping[str, Any],
+    split: str,
+    classes: Mapping[int, str],
+    record: DataRecord | None = None,
 ) -> Dataset:
-    """`changes` are fields of `DataSpec`; `classes` renames the dataset's ids."""
+    """`changes` are fields of `DataSpec`; `classes` renames the dataset's ids.
+
+    `record` is the run's, whose split stands unless `changes` ask for another.
+    """
     if idle := [key for key in changes if key not in _CHOOSING_CASES]:
         raise UserError(f"data.{idle[0]} has no effect here: the run has settled it.")
     values = trained_on.model_dump()
@@ -33,6 +41,8 @@ def open_for_scoring(
     if "name" in changes or classes:
         values["classes"] = "all"  # the run's are then found among them by name
     dataset = open_dataset(DataSpec.parse(values | dict(changes)))
+    if record and changes.keys() <= {"root"}:
+        dataset = dataset.split_as(record)
     if classes:
         labels = replace(dataset.description.labels, classes=dict(classes), regions={})
         dataset = replace(dataset, description=replace(dataset.description, labels=labels))
