@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from segexp.files import file_lock, is_locked
 from segexp.records.heartbeat import Heartbeat, beating, read_heartbeat
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 _FOLDER = ".commands"
 
@@ -33,16 +33,16 @@ def study_lock(study: Path) -> Path:
 
 
 @contextmanager
-def announcing(study: Path) -> Iterator[Callable[[Sequence[Task]], None]]:
-    """Mark the study as live. Yields a function to call whenever its tasks may have changed."""
+def announcing(study: Path) -> Iterator[Callable[[Sequence[RunState]], None]]:
+    """Mark the study as live. Yields a function to call whenever its runs may have changed."""
     path, queue = study / _FOLDER / f"{secrets.token_hex(6)}.json", Queue()
 
-    def announce(tasks: Sequence[Task]) -> None:
+    def announce(states: Sequence[RunState]) -> None:
         runs = dict(queue.runs)
-        for task in tasks:
-            name = "/".join(task.job.folder.path.parts[-2:])
-            if task.state in ("queued", "running", "failed"):
-                runs[name] = QueuedRun.model_validate(task, from_attributes=True)
+        for run in states:
+            name = "/".join(run.job.folder.path.parts[-2:])
+            if run.state in ("queued", "running", "failed"):
+                runs[name] = QueuedRun.model_validate(run, from_attributes=True)
             else:
                 runs.pop(name, None)
         if runs != queue.runs:
