@@ -2,6 +2,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
+from contextlib import closing
 from pathlib import Path
 
 import nibabel as nib
@@ -13,6 +15,7 @@ from scipy.stats import entropy
 
 import segexp
 from segexp import predict
+from segexp.inference.prediction import Prediction
 
 GEOMETRY = (
     *("dim", "pixdim", "xyzt_units", "sform_code", "srow_x", "srow_y", "srow_z", "qform_code"),
@@ -29,7 +32,8 @@ def segment(trained_run):
 
 
 def names(folder):
-    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).rglob("*") if p.is_file())
+    files = (p for p in Path(folder).rglob("*") if p.is_file() and ".segexp" not in p.parts)
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def assert_same_geometry(path, original):
@@ -161,6 +165,64 @@ def test_other_peoples_label_maps_are_replaced_only_on_request(segment, scan, ca
     assert reference.read_bytes() == before
     assert segment(scan, "overwrite=true") == 0
     assert reference.read_bytes() != before
+
+
+def test_a_corrected_prediction_is_refused_before_any_work(segment, scan, stored, capsys):
+    shutil.copytree(scan.parent, "in")
+    assert segment("in") == 0
+    image = nib.load(corrected := Path("out/patient006_frame09.nii.gz"))
+    labels = stored(corrected).copy()
+    labels[0, 0, 0] = 1
+    nib.save(nib.Nifti1Image(labels, None, image.header), corrected)
+    Path("out", scan.name).unlink()
+    assert segment("in") == 2
+    assert corrected.name in capsys.readouterr().err
+    assert names("out") == [corrected.name, "prediction.json"]
+    assert segment(scan) == 0
+    assert np.array_equal(stored(corrected), labels)
+
+
+@pytest.mark.parametrize("name", ["prediction.json", "overlays/cine.png", "cine_volumes.csv"])
+def test_a_users_own_file_stays(segment, scan, stored, name, capsys):
+    write_cine(scan, stored)
+    Path("out/overlays").mkdir(parents=True)
+    Path("out", name).write_text("mine")
+    assert segment("cine.nii.gz", "overlays=true") == 2
+    assert name in capsys.readouterr().err
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_extras_stay_only_beside_the_label_map_that_they_explain(segment, altered_run, scan):
+    assert segment(scan, "uncertainty=true") == segment(scan) == 0
+    assert f"uncertainty/{scan.name}" in names("out")
+    assert segment(scan, run=altered_run(config={})) == 0
+    assert names("out") == [scan.name, "prediction.json"]
+
+
+def test_one_folder_does_not_mix_meanings_of_an_id(segment, altered_run, scan, capsys):
+    shutil.copy(scan, "other.nii.gz")
+    swapped = altered_run(plan={"classes": {1: "lv", 2: "myo", 3: "rv"}})
+    assert segment(scan) == 0
+    assert segment("other.nii.gz", run=swapped) == 2
+    assert "other classes" in capsys.readouterr().err
+    assert segment(scan, run=swapped) == 0
+
+
+def test_many_classes_probabilities_wait_on_disk(altered_run, monkeypatch):
+    classes = {label: f"organ{label}" for label in range(1, 118)}
+    run = altered_run(plan={"classes": classes}, config={})
+    scan = np.random.default_rng(0).random((48, 48, 40), np.float32)
+    nib.save(nib.Nifti1Image(scan, np.diag([3, 3, 9, 1])), "scan.nii")
+    monkeypatch.setattr("segexp.inference.prediction._MOST_BYTES_IN_MEMORY", 2**16)
+    segmenter = segexp.load_run(run)
+    frames = segmenter.read([Path("scan.nii")])
+    tracemalloc.start()  # it sees numpy's arrays
+    with closing(Prediction(segmenter, frames, Path("out"))) as prediction:
+        total = sum(prediction.probability(index) for index in range(118))
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.allclose(total, 1, atol=1e-3)
+    assert peak_bytes < 118 * scan.size * 2 / 4  # a quarter of all of them in half precision
 
 
 @pytest.mark.parametrize("crop", [None, (40, 80)])

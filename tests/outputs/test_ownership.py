@@ -17,8 +17,8 @@ from segexp.records.ownership import Output
 OUT = Path("out")
 
 
-def publish(files, main_file="page", keep_earlier=False, **options):
-    with Output(OUT, main_file, **options).draft(keep_earlier=keep_earlier) as draft:
+def publish(files, main_file="page", **options):
+    with Output(OUT, main_file, **options).draft() as draft:
         for name, text in files.items():
             write_text(draft / name, text)
 

@@ -17,10 +17,11 @@ from segexp.analysis.suggestion import confirming_sweep
 from segexp.files import write_text
 from segexp.models.anatomy import Layer
 from segexp.records.formats import write_record
+from segexp.records.ownership import Output
 from segexp.records.tables import read_table, write_table
 from segexp.reporting.page import SavingPage
+from segexp.reporting.plots.colours import PALETTE
 from segexp.reporting.plots.overlays import overlay, save_image, sheet
-from segexp.reporting.plots.style import PALETTE
 from segexp.specs.analyze import AnalyzeSpec
 from segexp.specs.train import TrainSpec
 
@@ -42,28 +43,31 @@ def write_analysis(spec: AnalyzeSpec, overrides_for: OverridesFor) -> tuple[Path
         views = [(first, view, "A"), (second, same_view(view, first, second), "B")]
         folder /= f"versus-{second.summary.key}"
     folder = Path(spec.output).expanduser() if spec.output else folder
-    write_record(folder / "options.json", spec)  # a folder that cannot be written shows at once
+    output = Output(folder, "analysis.html", is_default=not spec.output, overwrite=spec.overwrite)
+    output.check(["options.json", "confirm.yaml", "confirm-a.yaml", "confirm-b.yaml"])
 
     runs = [examine(subject, seen, spec, letter) for subject, seen, letter in views]
-    page = SavingPage(" against ".join(run.subject.title for run in runs), "Analysis", folder)
-    page.warnings(wording.caveats(runs))
-    found = []
-    if spec.other:
-        log.info("Comparing the predictions ...")
-        found.append(_add_disagreement(page, compare_runs(first, second)))
-        page.section("What could be cut")
-    for run in runs:
-        found += _add_suggestion(page, run, spec, overrides_for)
-    _add_levels(page, runs, spec)
-    _add_gradients(page, runs)
-    _add_filters(page, runs)
-    _add_features(page, runs, view)
-    page.write(folder / "analysis.html")
-    return folder / "analysis.html", found
+    with output.draft() as draft:
+        write_record(draft / "options.json", spec)
+        page = SavingPage(" against ".join(run.subject.title for run in runs), "Analysis", draft)
+        page.warnings(wording.caveats(runs))
+        found = []
+        if spec.other:
+            log.info("Comparing the predictions ...")
+            found.append(_add_disagreement(page, compare_runs(first, second)))
+            page.section("What could be cut")
+        for run in runs:
+            found += _add_suggestion(page, run, spec, overrides_for, folder)
+        _add_levels(page, runs, spec)
+        _add_gradients(page, runs)
+        _add_filters(page, runs)
+        _add_features(page, runs, view)
+        page.write(draft / output.main_file)
+    return folder / output.main_file, found
 
 
 def _add_suggestion(
-    page: SavingPage, run: Findings, spec: AnalyzeSpec, overrides_for: OverridesFor
+    page: SavingPage, run: Findings, spec: AnalyzeSpec, overrides_for: OverridesFor, folder: Path
 ) -> list[str]:
     subject, advice = run.subject, run.heading(wording.advice(run))
     page.lead(advice, wording.scope(run))
@@ -71,10 +75,11 @@ def _add_suggestion(
     page.saved_table(run.file_name("candidates"), tables.table(caption, tables.candidates(run)))
     if not run.suggestion.to_try:
         return [advice]
-    sweep = page.folder.absolute() / f"{run.file_name('confirm')}.yaml"
+    name = f"{run.file_name('confirm')}.yaml"
     overrides = overrides_for(subject.segmenter.spec)
-    write_text(sweep, confirming_sweep(subject, run.suggestion, overrides, spec.margin))
-    command = shlex.join(["segexp", "train", "-m", f"sweeps={sweep}"])
+    sweep = confirming_sweep(subject, run.suggestion, overrides, spec.margin)
+    write_text(page.folder / name, sweep)
+    command = shlex.join(["segexp", "train", "-m", f"sweeps={folder.absolute() / name}"])
     page.paragraph(wording.confirmation(run))
     page.code([command])
     return [advice, f"To confirm: {command}"]

@@ -13,15 +13,16 @@ from segexp.cli.display import console, print_scores
 from segexp.errors import Problems, UserError
 from segexp.evaluation import label_maps
 from segexp.evaluation.scorecard import PROTOCOL_WORDS, Scorecard
-from segexp.files import digest, read_json
+from segexp.files import digest
 from segexp.inference.listing import pair_by_name
 from segexp.metrics.summary import dice_by
 from segexp.records.folders import RunFolder, folder_name
 from segexp.records.formats import read_record
+from segexp.records.ownership import Output
 from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN, Evaluation, SegmenterRecord
 from segexp.reporting.evaluation import SUBGROUPS, write_evaluation
 from segexp.specs.inference import EvaluateSpec
-from segexp.volumes.volume import read_note
+from segexp.volumes.formats import read_note
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _AGREEMENT = {"bias": "Bias", "low": "Low", "high": "High", "mae": "MAE", "corre
 @dataclass(frozen=True)
 class _Scored:
     card: Scorecard
-    folder: Path
+    output: Output
     reference: str
     segmenter: SegmenterRecord | None
     cases_seen_in_training: int | None = None
@@ -49,15 +50,15 @@ def evaluate(spec: EvaluateSpec, data_overrides: Sequence[str]) -> None:
         protocols={name: PROTOCOL_WORDS[name] for name in ("default", *card.protocol_rows)},
         scores={card.split: card.scores()},
     )
-    write_evaluation(scored.folder, card, evaluation)
+    write_evaluation(scored.output, card, evaluation)
     _print(card, evaluation)
-    print(f"Scores: {scored.folder}")
+    print(f"Scores: {scored.output.folder}")
 
 
 def _score_label_maps(spec: EvaluateSpec) -> _Scored:
     pred, truth = (Path(str(text)).expanduser() for text in (spec.pred, spec.truth))
     home = pred.parent if pred.is_file() else pred
-    folder = _output_folder(spec, home / "evaluation")
+    output = _checked_output(spec, home / "evaluation")
     given = label_maps.parse_classes(spec.classes)
     problems: list[str] = []
     pairs = pair_by_name(pred, truth, spec.subset, problems)
@@ -77,7 +78,7 @@ def _score_label_maps(spec: EvaluateSpec) -> _Scored:
     card = Scorecard("all", label_maps.choose_classes(named, ids))
     card.synthetic = any(SYNTHETIC_RUN in read_note(pair.pred) for pair in pairs)
     label_maps.score_pairs(card, pairs, spec.protocol or (), spec.by_index, renumbering)
-    return _Scored(card, folder, truth.resolve().name, segmenter)
+    return _Scored(card, output, truth.resolve().name, segmenter)
 
 
 def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
@@ -95,9 +96,10 @@ def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
     split = spec.split or ("all" if "name" in changes else "val")
     name = f"{changes.get('name', segmenter.spec.data.name)}-{split}"
     # So that evaluations that differ do not replace each other.
-    if changes or len(segmenter.members) > 1 or spec.changed() - {"run", "split", "accelerator"}:
+    options = spec.changed() - {"run", "split", "accelerator", "overwrite"}
+    if changes or len(segmenter.members) > 1 or options:
         name += "-" + digest(changes, segmenter.record(), spec.classes, spec.protocol)[:8]
-    folder = _output_folder(spec, segmenter.members[0].folder / "evaluations" / folder_name(name))
+    output = _checked_output(spec, segmenter.members[0].folder / "evaluations" / folder_name(name))
 
     classes = label_maps.parse_classes(spec.classes)
     dataset = open_for_scoring(segmenter.spec.data, changes, split, classes)
@@ -105,7 +107,7 @@ def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
     protocols = segmenter.scoring.protocols if spec.protocol is None else spec.protocol
     card = score_split(segmenter, dataset, split, protocols)
     reference = dataset.plan.dataset + (f", split {dataset.split.name}" if split != "all" else "")
-    return _Scored(card, folder, reference, segmenter.record(), len(seen))
+    return _Scored(card, output, reference, segmenter.record(), len(seen))
 
 
 def _data_changes(overrides: Sequence[str]) -> dict[str, Any]:
@@ -119,19 +121,15 @@ def _data_changes(overrides: Sequence[str]) -> dict[str, Any]:
     return configure(*overrides).data.model_dump(include=fields)
 
 
-def _output_folder(spec: EvaluateSpec, default: Path) -> Path:
+def _checked_output(spec: EvaluateSpec, default: Path) -> Output:
     folder = Path(spec.output).expanduser() if spec.output else default
-    run = RunFolder(folder)
-    if run.checkpoint.exists() or (run.summary.exists() and not _is_evaluation(run.summary)):
-        raise UserError(f"{folder} holds a record of its own, which stays. Choose another output.")
-    if folder.is_file():
-        raise UserError(f"output={folder} is a file. Give a folder.")
-    return folder
-
-
-def _is_evaluation(summary: Path) -> bool:
-    content = read_json(summary)
-    return isinstance(content, dict) and content.keys() >= {"segmenter", "scores"}
+    if RunFolder(folder).checkpoint.exists():
+        raise UserError(f"{folder} is a run, whose own record stays. Choose another output.")
+    output = Output(folder, "summary.json", is_default=not spec.output, overwrite=spec.overwrite)
+    tables = ["cases.csv", *(f"cases-{name}.csv" for name in spec.protocol or ())]
+    figures = [f"figures/{name}.png" for name in ("confusion", "best", "median", "worst")]
+    output.check(tables + figures if spec.run else tables)
+    return output
 
 
 def _print(card: Scorecard, evaluation: Evaluation) -> None:

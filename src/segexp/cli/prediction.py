@@ -4,12 +4,12 @@ import logging
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from segexp.cli.verb import MISTAKE
 from segexp.data.scans import one_ahead
-from segexp.data.splits import listing
 from segexp.errors import UserError
 from segexp.inference.listing import Scan, check_channel_files, find_scans
 from segexp.inference.loading import load_run
@@ -17,14 +17,14 @@ from segexp.inference.prediction import Prediction
 from segexp.inference.segmenter import Segmenter
 from segexp.metrics.cardiac import VENTRICLES, measure_frame
 from segexp.records.folders import folder_name
-from segexp.records.formats import write_record
-from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN
+from segexp.records.formats import read_record, write_record
+from segexp.records.ownership import Output, check_outputs
+from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN, SegmenterRecord
 from segexp.specs.inference import PredictSpec
-from segexp.volumes.volume import Volume, read_note, write_volume
+from segexp.volumes.formats import volume_name, write_volume
+from segexp.volumes.volume import Volume
 
 log = logging.getLogger(__name__)
-
-_SIGNATURE = "segexp"  # the start of each written volume's note
 
 
 def predict(spec: PredictSpec) -> int:
@@ -50,7 +50,8 @@ def predict(spec: PredictSpec) -> int:
         for scan, reading in zip(scans, one_ahead(read, scans), strict=True):
             try:
                 frames = reading.result()
-                yield scan, Prediction(segmenter, frames, spec.probabilities, spec.uncertainty)
+                spill_folder = writer.folder if spec.probabilities else None
+                yield scan, Prediction(segmenter, frames, spill_folder, spec.uncertainty)
             except UserError as error:
                 problems.append(str(error))
 
@@ -75,63 +76,81 @@ class _Writer:
     folder: Path
 
     def refuse_losses(self, scans: Sequence[Scan]) -> None:
-        """Before any work: no input is replaced, nor anything else that segexp did not write."""
-        if self.folder.is_file() or self.folder.name.lower().endswith((".nii", ".nii.gz")):
+        """Before any work: no input is replaced, nor any file that is not segexp's."""
+        if self.folder.is_file() or (volume_name(self.folder) and not self.folder.is_dir()):
             raise UserError(f"output={self.folder} names a file. Give a folder.")
         if self.folder.resolve() == Path(self.spec.input).expanduser().resolve():
             raise UserError("This could overwrite the inputs. Choose another output folder.")
+        planned = {self._output(scan.file_name): self._beside(scan) for scan in scans}
         inputs = {path.resolve() for scan in scans for path in scan.files}
-        targets = [
-            place / scan.file_name for scan in scans for place in (self.folder, *self._map_folders)
-        ]
-        existing = [path for path in targets if path.exists()]
-        if clash := next((path for path in existing if path.resolve() in inputs), None):
-            raise UserError(
-                f"This would overwrite the input {clash}. Choose another output folder."
-            )
-        foreign = [path.name for path in existing if not read_note(path).startswith(_SIGNATURE)]
-        if foreign and not self.spec.overwrite:
-            raise UserError(
-                f"{self.folder} holds {listing(foreign, most=3)}, which segexp did not write. "
-                "Choose another output folder, or add overwrite=true."
-            )
+        for output, names in planned.items():
+            for path in (self.folder / name for name in (output.main_file, *names)):
+                if path.exists() and path.resolve() in inputs:
+                    raise UserError(
+                        f"This would overwrite the input {path}. Choose another output folder."
+                    )
+        check_outputs(planned | {self._output(PREDICTION_FILE): []})
+        self._refuse_mixed_classes(scans)
 
     def write(self, scan: Scan, prediction: Prediction) -> str:
-        """The label map comes last, so that where it exists the rest does. Returns a log line."""
+        """Returns a log line."""
         plan, like = self.segmenter.plan, prediction.frames[0]
         caveat = SYNTHETIC_RUN if plan.synthetic else ""
 
         def note(content: str) -> str:
-            return f"{_SIGNATURE} {content}. {caveat}".strip()
+            return f"segexp {content}. {caveat}".strip()
 
-        for index, folder in enumerate(self._class_folders):
-            path = folder / scan.file_name
-            write_volume(path, prediction.probability(index), like, note("probability"))
-        if prediction.entropy is not None:
-            path = self.folder / "uncertainty" / scan.file_name
-            write_volume(path, prediction.entropy, like, note("entropy"))
-        if self.spec.overlays:
-            from segexp.reporting.predictions import draw_overlay
-
-            path = self.folder / "overlays" / f"{scan.name}.png"
-            images, title = [f.array[0] for f in prediction.frames], f"{caveat} {scan.name}".strip()
-            draw_overlay(path, images, prediction.indices, title, plan.class_names)
-        remark = self._measure_cine(scan, prediction, caveat)
-        write_record(self.folder / PREDICTION_FILE, self.segmenter.record())
-        labels = self.segmenter.label_ids(prediction.indices)
-        write_volume(self.folder / scan.file_name, labels, like, note("labels"))
+        with self._output(PREDICTION_FILE).draft() as draft:
+            write_record(draft / PREDICTION_FILE, self.segmenter.record())
+        with closing(prediction), self._output(scan.file_name).draft(adding=True) as draft:
+            for index, name in enumerate(self._probability_files(scan)):
+                write_volume(draft / name, prediction.probability(index), like, note("probability"))
+            if prediction.entropy is not None:
+                path = draft / _uncertainty_file(scan)
+                write_volume(path, prediction.entropy, like, note("entropy"))
+            if self.spec.overlays:
+                self._draw(draft / _overlay_file(scan), scan, prediction, caveat)
+            remark = self._measure_cine(draft, scan, prediction, caveat)
+            labels = self.segmenter.label_ids(prediction.indices)
+            write_volume(draft / scan.file_name, labels, like, note("labels"))
         return scan.file_name + (remark if prediction.indices.any() else ": nothing found")
 
-    @property
-    def _class_folders(self) -> list[Path]:
-        names = ["background", *self.segmenter.plan.class_names] * self.spec.probabilities
-        return [self.folder / "probabilities" / folder_name(name) for name in names]
+    def _output(self, main_file: str) -> Output:
+        return Output(self.folder, main_file, overwrite=self.spec.overwrite)
 
-    @property
-    def _map_folders(self) -> list[Path]:
-        return self._class_folders + [self.folder / "uncertainty"] * self.spec.uncertainty
+    def _beside(self, scan: Scan) -> list[str]:
+        """The files that go with a scan's label map, as far as is known before it is read."""
+        names = self._probability_files(scan)
+        if self.spec.uncertainty:
+            names.append(_uncertainty_file(scan))
+        if self.spec.overlays:
+            names.append(_overlay_file(scan))
+        return names
 
-    def _measure_cine(self, scan: Scan, prediction: Prediction, caveat: str) -> str:
+    def _probability_files(self, scan: Scan) -> list[str]:
+        classes = ["background", *self.segmenter.plan.class_names] * self.spec.probabilities
+        return [f"probabilities/{folder_name(name)}/{scan.file_name}" for name in classes]
+
+    def _refuse_mixed_classes(self, scans: Sequence[Scan]) -> None:
+        """One `prediction.json` tells `evaluate` what the ids of all the label maps mean."""
+        record = self.folder / PREDICTION_FILE
+        if self.spec.overwrite or not record.exists():
+            return
+        staying = {path.name for path in self.folder.iterdir() if volume_name(path)}
+        staying -= {scan.file_name for scan in scans}
+        if staying and read_record(record, SegmenterRecord).classes != self.segmenter.plan.classes:
+            raise UserError(
+                f"{self.folder} holds label maps with other classes, such as {min(staying)}. "
+                "Choose another output folder."
+            )
+
+    def _draw(self, path: Path, scan: Scan, prediction: Prediction, caveat: str) -> None:
+        from segexp.reporting.predictions import draw_overlay
+
+        title, names = f"{caveat} {scan.name}".strip(), self.segmenter.plan.class_names
+        draw_overlay(path, prediction.frames, prediction.indices, None, title, names)
+
+    def _measure_cine(self, draft: Path, scan: Scan, prediction: Prediction, caveat: str) -> str:
         classes = dict(enumerate(map(str.lower, self.segmenter.plan.class_names), start=1))
         sides = [side for side in VENTRICLES if side in classes.values()]
         if len(prediction.frames) == 1 or not sides:
@@ -142,7 +161,7 @@ class _Writer:
         frames = [measure_frame(labels, spacing_mm, classes) for labels in prediction.indices]
         if not all(frame[f"{side}_ml"] for frame in frames for side in sides):
             log.warning("%s: a ventricle was missed in some frames. Distrust its EF.", scan.name)
-        function = write_cine(self.folder / scan.name, frames, caveat)
+        function = write_cine(draft / scan.name, frames, caveat)
         fractions = [
             f", {side.upper()} EF {percent:.1f}%"
             for side in sides
@@ -150,3 +169,11 @@ class _Writer:
         ]
         phases = "ED at frame {ed_frame}, ES at frame {es_frame}".format(**function)
         return f": {phases}{''.join(fractions)}"
+
+
+def _uncertainty_file(scan: Scan) -> str:
+    return f"uncertainty/{scan.file_name}"
+
+
+def _overlay_file(scan: Scan) -> str:
+    return f"overlays/{scan.name}.png"

@@ -8,7 +8,7 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -65,10 +65,11 @@ class Output:
             self._refuse(self._in_the_way(dict.fromkeys([self.main_file, *names])))
 
     @contextmanager
-    def draft(self, *, keep_earlier: bool = False) -> Iterator[Path]:
+    def draft(self, *, adding: bool = False) -> Iterator[Path]:
         """Yield an empty folder, whose files move into `folder` if the block succeeds.
 
-        This output's earlier files that the draft lacks are removed, unless `keep_earlier`.
+        This output's earlier files that the draft lacks are removed. With `adding` they stay if
+        the main file comes out as before, since they still go with it.
         """
         draft = self._records / f"draft-{secrets.token_hex(6)}"
         in_use = draft.with_suffix(".lock")
@@ -78,7 +79,7 @@ class Output:
                     self._remove_abandoned_drafts()
                 draft.mkdir()
                 yield draft
-                self._publish(draft, keep_earlier)
+                self._publish(draft, adding)
         except OSError as error:
             raise file_error("write to", self.folder, error) from error
         except UserError as error:
@@ -98,7 +99,7 @@ class Output:
     def _receipt(self) -> Path:
         return self._records / f"{digest(self.main_file)[:16]}.json"
 
-    def _publish(self, draft: Path, keep_earlier: bool) -> None:
+    def _publish(self, draft: Path, adding: bool) -> None:
         files = (path for path in sorted(draft.rglob("*")) if path.is_file())
         sources = {path.relative_to(draft).as_posix(): path for path in files}
         hashes = {name: file_digest(path) for name, path in sources.items()}
@@ -111,7 +112,7 @@ class Output:
             self._write_receipt(earlier | both)
             for name in sorted(sources, key=lambda name: name == self.main_file):
                 _move(sources[name], self.folder / targets[name])
-            if keep_earlier:
+            if adding and earlier.get(self.main_file) == written.get(self.main_file):
                 self._write_receipt(earlier | written)
                 return
             for name in earlier.keys() - written.keys():
@@ -186,6 +187,18 @@ class Output:
             if not is_locked(in_use := draft.with_suffix(".lock")):
                 shutil.rmtree(draft, ignore_errors=True)
                 in_use.unlink(missing_ok=True)
+
+
+def check_outputs(planned: Mapping[Output, Iterable[str]]) -> None:
+    """`Output.check` for several in one chosen folder, with one message for all."""
+    blocked = [
+        name
+        for output, names in planned.items()
+        for name in output._in_the_way([output.main_file, *names])
+    ]
+    first = next(iter(planned))
+    first._refuse(blocked)
+    first.check()
 
 
 @contextmanager

@@ -5,30 +5,25 @@ from pathlib import Path
 from segexp.evaluation.scorecard import Scorecard, write_scorecards
 from segexp.metrics.summary import dice_by
 from segexp.records.formats import write_record
+from segexp.records.ownership import Output
 from segexp.records.predictions import Evaluation
 from segexp.records.tables import write_table
 
 SUBGROUPS = {"phase": "phase", "group": "diagnosis"}  # columns of cases.csv, in words
 
-_FIGURES = ("bland_altman", "confusion", "best", "median", "worst")
 
-
-def write_evaluation(folder: Path, card: Scorecard, evaluation: Evaluation) -> None:
-    """Files of an earlier evaluation that this one has no use for are removed."""
-    write_scorecards(folder, [card])
+def write_evaluation(output: Output, card: Scorecard, evaluation: Evaluation) -> None:
     agreements = evaluation.scores[card.split].cardiac
     tables = {f"dice_by_{word}": dice_by(card.rows, column) for column, word in SUBGROUPS.items()}
     tables["agreement"] = [{"measure": name, **values} for name, values in agreements.items()]
-    for name, rows in tables.items():
-        if rows:
-            write_table(folder / f"{name}.csv", card.marked(rows))
-        else:
-            (folder / f"{name}.csv").unlink(missing_ok=True)
-    for name in _FIGURES:
-        (folder / "figures" / f"{name}.png").unlink(missing_ok=True)
-    if agreements or card.pixel:
-        _draw(folder / "figures", card)
-    write_record(folder / "summary.json", evaluation)
+    with output.draft() as draft:
+        write_scorecards(draft, [card])
+        for name, rows in tables.items():
+            if rows:
+                write_table(draft / f"{name}.csv", card.marked(rows))
+        if agreements or card.pixel:
+            _draw(draft / "figures", card)
+        write_record(draft / output.main_file, evaluation)
 
 
 def _draw(folder: Path, card: Scorecard) -> None:

@@ -10,27 +10,50 @@ import numpy as np
 from segexp.files import write_text
 from segexp.metrics.cardiac import Measures, cine_phases, ventricular_function
 from segexp.records.tables import write_table
+from segexp.reporting.plots.colours import CLASS_COLOURS
 from segexp.reporting.plots.overlays import around_structures, overlay, save_image, sheet
+from segexp.volumes.volume import Volume
 
 _COLUMNS, _MOST_TILES = 4, 12
 
 
 def draw_overlay(
-    path: Path, images: Sequence[np.ndarray], indices: np.ndarray, title: str, names: Sequence[str]
+    path: Path,
+    frames: Sequence[Volume],
+    indices: np.ndarray,
+    reference: np.ndarray | None,
+    title: str,
+    names: Sequence[str],
 ) -> None:
-    """The labelled slices of a volume, or the middle one through a cine. Both take frames first."""
-    labelled = np.flatnonzero(indices.any(axis=(0, 2, 3))).tolist() or range(indices.shape[1])
-    if len(images) > 1:
+    """The labelled slices of a volume, or the middle one through a cine.
+
+    Both label maps are (frames, slices, rows, columns). Each row of the reference's tiles lies
+    above the prediction's.
+    """
+    maps = (
+        {"": indices} if reference is None else {"reference, ": reference, "prediction, ": indices}
+    )
+    is_labelled = np.any([labels.any(axis=(0, 2, 3)) for labels in maps.values()], axis=0)
+    labelled = np.flatnonzero(is_labelled).tolist() or range(indices.shape[1])
+    if len(frames) > 1:
         middle = labelled[len(labelled) // 2]
-        places = {f"frame {frame + 1}": (frame, middle) for frame in _spread(range(len(images)))}
+        title += f", slice {middle}"
+        places = {f"frame {frame + 1}": (frame, middle) for frame in _spread(range(len(frames)))}
     else:
-        places = {f"slice {index + 1}": (0, index) for index in _spread(labelled)}
-    view = around_structures(*indices)[1:]
-    tiles = [
-        (caption, overlay(images[frame][index][view].astype(float), indices[frame, index][view]))
-        for caption, (frame, index) in places.items()
-    ]
-    rows = [tiles[start : start + _COLUMNS] for start in range(0, len(tiles), _COLUMNS)]
+        places = {f"slice {index}": (0, index) for index in _spread(labelled)}
+    shown = {
+        kind: np.stack([labels[at] for at in places.values()]) for kind, labels in maps.items()
+    }
+    view = around_structures(*shown.values())
+    images = [_picture(frames[frame], index)[view[1:]] for frame, index in places.values()]
+    rows = []
+    for start in range(0, len(places), _COLUMNS):
+        for kind, stack in shown.items():
+            tiles = list(zip(places, images, stack[view], strict=True))[start : start + _COLUMNS]
+            rows.append([(kind + place, overlay(image, labels)) for place, image, labels in tiles])
+    if len(names) > len(CLASS_COLOURS):  # colours repeat, so the legend names only what is drawn
+        drawn = set(np.unique(list(shown.values())))
+        names = [name if index in drawn else "" for index, name in enumerate(names, start=1)]
     save_image(sheet(rows, title, names), path)
 
 
@@ -49,6 +72,11 @@ def write_cine(stem: Path, frames: Sequence[Measures], note: str) -> dict[str, f
     record = {name: None if math.isnan(value) else value for name, value in measures.items()}
     write_text(Path(f"{stem}_function.json"), json.dumps(record | marks, indent=2) + "\n")
     return measures
+
+
+def _picture(frame: Volume, index: int) -> np.ndarray:
+    channels = frame.array[:, index].astype(np.float32)
+    return np.moveaxis(channels, 0, -1) if frame.is_picture and len(channels) == 3 else channels[0]
 
 
 def _spread(items: Sequence[int]) -> list[int]:

@@ -28,3 +28,5 @@ class AnalyzeSpec(Spec):
     """auto, cpu or gpu."""
     output: Text | None = None
     """The folder to write; by default `analysis` inside the run."""
+    overwrite: bool = False
+    """Replace files in output that segexp did not write, or that changed since."""

@@ -40,7 +40,7 @@ class PredictSpec(SegmenterSpec, _PredictionPaths):
     overlays: bool = False
     """Also draw the labels over the scan, as PNG."""
     overwrite: bool = False
-    """Replace label maps that segexp did not write. Inputs are never replaced."""
+    """Replace files that segexp did not write, or that changed since. Never the inputs."""
 
 
 class _EvaluationSubjects(Spec):
@@ -58,6 +58,8 @@ class _EvaluationSubjects(Spec):
     """Also score as transunet or slicewise; a run takes all those of scoring.protocols."""
     output: Location | None = None
     """The folder to write to; by default one inside the run or pred."""
+    overwrite: bool = False
+    """Replace files in output that segexp did not write, or that changed since."""
     run: Runs = ()
     """In place of pred and truth: a run, or an ensemble as in `predict`."""
     split: Literal["train", "val", "test", "all"] | None = None
@@ -85,6 +87,8 @@ class ExportSpec(Spec):
     """The run's folder."""
     output: Location
     """The file to write, ending in .onnx."""
+    overwrite: bool = False
+    """Replace that file even if segexp did not write it, or it changed since."""
 
     @model_validator(mode="after")
     def _output_is_onnx(self) -> Self:

@@ -1,0 +1,56 @@
+"""Each verb, into a folder that holds the user's own files."""
+
+from pathlib import Path
+
+import pytest
+
+from segexp import analyze, evaluate, export
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*.*") if path.is_file()}
+
+
+def put(*names):
+    for name in names:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("mine")
+    return files("mine")
+
+
+@pytest.fixture
+def score(small_acdc):
+    truth = small_acdc / "testing/patient006/patient006_frame01_gt.nii.gz"
+    return lambda *more: evaluate.main(
+        [f"pred={truth}", f"truth={truth}", "output=mine", "classes=acdc", *more]
+    )
+
+
+def test_evaluate_removes_only_its_own_files(score):
+    mine = put("mine/figures/worst.png", "mine/dice_by_age.csv", "mine/cases-grid.csv")
+    assert score("protocol=slicewise") == 0
+    assert Path("mine/cases-slicewise.csv").exists()
+    assert score() == 0
+    assert not Path("mine/cases-slicewise.csv").exists()
+    assert mine.items() <= files("mine").items()
+
+
+def test_evaluate_replaces_a_users_table_only_when_told_to(score, capsys):
+    mine = put("mine/cases.csv")
+    assert score() == 2
+    assert "cases.csv" in capsys.readouterr().err
+    assert files("mine") == mine
+    assert score("overwrite=true") == score() == 0
+
+
+@pytest.mark.parametrize(
+    ("verb", "name", "output"),
+    [(export, "model.onnx", "mine/model.onnx"), (analyze, "confirm.yaml", "mine")],
+)
+def test_a_file_in_the_way_is_refused_before_the_work(trained_run, verb, name, output, capsys):
+    mine = put(f"mine/{name}")
+    assert verb.main([f"run={trained_run.path}", f"output={output}"]) == 2
+    out, errors = capsys.readouterr()
+    assert not out
+    assert name in errors
+    assert files("mine") == mine
