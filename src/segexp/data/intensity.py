@@ -51,6 +51,18 @@ def remove_outliers(channel: np.ndarray, reach: tuple[float, float]) -> np.ndarr
     return counted if counted.size and counted.min() < counted.max() else channel
 
 
+def describe_outliers(reach: tuple[float, float]) -> str:
+    """What `remove_outliers` does, in words."""
+    below, above = reach
+    return (
+        "take the bulk as running from low, the 0.5th percentile, to high, the 99th, without the "
+        "repeated values of padding and saturation (a background of 0 or of air is low), and let "
+        f"w = high - low; set values under low - {below:g} w or over high + "
+        f"{_SPIKE_REACHES * above:g} w to low, and clip the rest at high + {above:g} w; take "
+        "statistics from the unclipped voxels within the bounding box of those above low"
+    )
+
+
 def has_air(bulk: Bulk) -> bool:
     """Whether this looks like CT by itself. Resampled padding can reach far below air."""
     return -3100 <= bulk.low <= -800 and bulk.high > 0

@@ -102,7 +102,10 @@ def infer_axes(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | Non
     """The directions of (slice, row, column), from where the organs lie; None if unclear."""
     leftward, across = _leftward(names, surveys)
     along = 3 - across
-    upward = _offset(names, surveys, "right_kidney", "liver")[0]
+    # The liver's lower tip alone can lie below the kidney beside it, so both sides must agree.
+    on_the_right = _offset(names, surveys, "right_kidney", "liver")[0]
+    on_the_left = _offset(names, surveys, "left_kidney", "spleen")[0]
+    upward = on_the_right if on_the_right * on_the_left > 0 else 0
     forward = _offset(names, surveys, "left_kidney", "stomach")[along]
     if not (leftward and upward and forward):
         return None
