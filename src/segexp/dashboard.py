@@ -4,6 +4,7 @@ segexp dashboard study=outputs/acdc-init entity=my-team
 segexp dashboard study=outputs/acdc-init dry_run=true
 """
 
+import os
 import sys
 
 from segexp.cli.verb import command, parse_options, print_help, wants_help
@@ -15,6 +16,7 @@ def main(arguments: list[str]) -> int:
     if wants_help(arguments):
         return print_help(__doc__, DashboardSpec)
     spec = parse_options(DashboardSpec, arguments)
+    os.environ["WANDB_ERROR_REPORTING"] = "false"  # W&B reads it on import
     from segexp.tracking.dashboard import create_dashboard, print_dashboard
 
     print_dashboard(create_dashboard(spec))

@@ -103,3 +103,19 @@ def test_a_faulty_layout_is_refused(damage, message, root):
     damage(root)
     with pytest.raises(UserError, match=message):
         find_photos(root)
+
+
+def test_broken_exif_over_sound_pixels_costs_nothing(tmp_path):
+    exif = Image.Exif()
+    exif.update({0x0112: 3, 0x010F: "A maker", 0x011A: 72.0, 0x0132: "2009:01:01 00:00:00"})
+    exif.get_ifd(0x8769).update({0x829A: 0.5, 0xA002: 64})
+    sound, rng = exif.tobytes(), np.random.default_rng(0)
+    for _ in range(300):
+        broken = np.frombuffer(sound, np.uint8).copy()
+        broken[rng.integers(6, len(broken), 3)] = rng.integers(0, 13, 3)
+        Image.new("L", (16, 16), 100).save(tmp_path / "x.JPEG", "JPEG", exif=broken.tobytes())
+        assert (centre_crop(tmp_path / "x.JPEG", 8) == 100).all()
+    whole = (tmp_path / "x.JPEG").read_bytes()
+    (tmp_path / "x.JPEG").write_bytes(whole[:-6])
+    with pytest.raises(UserError, match="Cannot read the image"):
+        centre_crop(tmp_path / "x.JPEG", 8)

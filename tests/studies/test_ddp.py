@@ -1,3 +1,5 @@
+import os
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -58,3 +60,42 @@ def test_tasks_on_several_nodes_number_themselves_and_meet_afresh_after_a_requeu
     assert slurm_rank(monkeypatch, shape, RESTART_COUNT=1).meeting != rank.meeting
     with pytest.raises(UserError, match="--nodes=2 --ntasks-per-node=4"):
         slurm_rank(monkeypatch, shape, STEP_NUM_TASKS=2)
+
+
+def test_the_store_waits_as_long_as_the_group_and_no_variable_is_left(tmp_path):
+    before = dict(os.environ)
+    with Rank(TrainerSpec(), False, tmp_path / "meeting").joined():
+        store = torch.distributed.distributed_c10d._get_default_store()
+        assert store.timeout == timedelta(minutes=30)
+    assert dict(os.environ) == before
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "shown"),
+    [
+        (MemoryError("made to fail"), 1, "MemoryError: made to fail"),
+        (UserError("A mistake."), 1, "Error on rank 1: A mistake."),
+        (SystemExit(143), 143, ""),
+    ],
+)
+def test_a_failing_nccl_rank_prints_and_exits_without_leaving_the_group(
+    error, code, shown, tmp_path, monkeypatch, capsys
+):
+    """With a stand-in for NCCL, whose `destroy_process_group` would wait for the other ranks."""
+
+    class Exited(BaseException):
+        pass
+
+    def exit_now(code):
+        raise Exited(code)
+
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda *a, **k: None)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: pytest.fail("hangs"))
+    monkeypatch.setattr(os, "_exit", exit_now)
+    rank = Rank(TrainerSpec(strategy="ddp", devices=2), True, tmp_path / "meeting", local=1)
+    with pytest.raises(Exited) as exited, rank.joined():
+        raise error
+    assert exited.value.args == (code,)
+    assert shown in capsys.readouterr().err

@@ -11,6 +11,8 @@ import torch
 import segexp
 from segexp import train
 from segexp.records.folders import run_folders
+from segexp.specs.train import TrainerSpec
+from segexp.studies.launch.cluster import job_states
 
 on_slurm = pytest.mark.skipif(
     os.environ.get("SEGEXP_TEST_SLURM") != "1", reason="SEGEXP_TEST_SLURM is not 1"
@@ -78,3 +80,60 @@ def test_without_slurm_the_message_says_so(quick, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     assert train.main([*SLURM, *quick]) == 2
     assert "SLURM login node" in capsys.readouterr().err
+
+
+@on_slurm
+def test_a_job_in_a_hidden_partition_is_seen_whatever_the_users_defaults(monkeypatch):
+    if os.geteuid():
+        pytest.skip("making a partition needs root")
+    slurm("scontrol", "create", "PartitionName=unseen", "Nodes=ALL", "Hidden=YES")
+    job = slurm("sbatch", "--parsable", "--hold", "--partition=unseen", "--wrap=true").strip()
+    try:
+        monkeypatch.setenv("SQUEUE_STATES", "RUNNING")
+        assert job_states()[job][0] == "PENDING"
+    finally:
+        monkeypatch.delenv("SQUEUE_STATES")
+        slurm("scancel", job)
+        subprocess.run(["scontrol", "delete", "PartitionName=unseen"], check=False)
+
+
+@pytest.fixture
+def cluster_with_gpus(tmp_path, monkeypatch):
+    """Stand-ins for a cluster with a default CPU partition and a hidden GPU one."""
+    scripts = {
+        "sinfo": "echo 'cpu*|(null)'; case $* in *--all*) echo 'big|gpu:a100:4(S:0-1)';; esac",
+        "squeue": "case $* in *--all*) echo '7_0|PENDING|Nodes are DOWN, DRAINED';; esac",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("SBATCH_PARTITION", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "options", "gpus"),
+    [
+        ("auto", {}, None),
+        ("auto", {"partition": "cpu"}, None),
+        ("auto", {"partition": "big"}, 1),
+        ("auto", {"partition": "cpu,big"}, 1),
+        ("auto", {"additional_parameters": {"partition": "big"}}, 1),
+        ("auto", {"partition": "big", "gres": "gpu:2"}, None),
+        ("auto", {"partition": "big", "additional_parameters": {"gpus-per-node": 2}}, None),
+        ("cpu", {"partition": "big"}, None),
+        ("gpu", {}, 1),
+    ],
+)
+def test_only_a_partition_with_gpus_is_asked_for_them(
+    accelerator, options, gpus, cluster_with_gpus
+):
+    pytest.importorskip("submitit")
+    from segexp.studies.launch.job_arrays import resources
+
+    options = {"partition": None, "additional_parameters": {}} | options
+    assert resources(TrainerSpec(accelerator=accelerator), options).get("gpus_per_node") == gpus
+
+
+def test_hidden_partitions_are_in_the_queue(cluster_with_gpus):
+    assert job_states() == {"7_0": ("PENDING", "Nodes are DOWN, DRAINED")}

@@ -3,11 +3,14 @@
 Asking loads W&B's process-wide state, so only the sender's process and `dashboard` ask.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
 import wandb
 from wandb.sdk import wandb_setup
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ def find_account(project: str | None, entity: str | None, *, offline: bool = Fal
         return Account("offline", "`wandb offline` or WANDB_MODE keeps W&B offline", *names)
     if offline:
         return Account("offline", "logger.offline keeps W&B offline", *names)
-    if not wandb.login(prompt=False, verify=False):
+    settings.silent = True  # or W&B asks its server for the user's name, to greet them
+    try:
+        has_key = wandb.login(prompt=False, verify=False)
+    except wandb.errors.AuthenticationError as error:
+        log.warning("W&B stays offline: %s", error)
+        has_key = False
+    if not has_key:
         return Account("offline", "W&B has no key from `wandb login` or WANDB_API_KEY", *names)
     return Account("online", "", *names)

@@ -1,6 +1,5 @@
 """A study's W&B workspace, defined in code."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,9 @@ from rich.console import Console
 from segexp.errors import UserError, import_extra
 from segexp.reporting.study import Study, load_study
 from segexp.specs.report import DashboardSpec
+from segexp.tracking.account import Account, find_account
+from segexp.tracking.privacy import PrivacyFilter, axis_column
+from segexp.typed_files import read_yaml
 
 _DICE = "final/val/mean_dice"
 _COSTS = {"parameters": "parameters", "train_flops": "FLOPs", "train_seconds": "training time"}
@@ -40,13 +42,17 @@ class Dashboard:
 
 
 def create_dashboard(spec: DashboardSpec) -> Dashboard:
-    study = load_study(Path(spec.study).expanduser())
-    entity = spec.entity or os.environ.get("WANDB_ENTITY")
-    project = spec.project or os.environ.get("WANDB_PROJECT") or "segexp"
+    path = Path(spec.study).expanduser()
+    study = load_study(path)
+    account = find_account(spec.project, spec.entity)
     if not spec.dry_run:
-        _require_account(entity)
+        _require_online(account)
+    config = study.runs[0].folder.config
+    privacy = PrivacyFilter(path, read_yaml(config)["data"] if config.exists() else {})
     sections = _sections(study)
-    workspace = _workspace(study.name, sections, entity or "", project)
+    workspace = _workspace(
+        privacy.name(study.name), sections, account.entity or "", account.project
+    )
     return Dashboard(sections, workspace, None if spec.dry_run else _save(workspace))
 
 
@@ -72,7 +78,7 @@ def _sections(study: Study) -> dict[str, list[Panel]]:
     validation = (run.summary.scores.get("val") for run in study.runs)
     if any(found and found.mean_hd95_mm is not None for found in validation):
         scores.append(bar("HD95 (mm)", "final/val/mean_hd95_mm"))
-    axes = tuple(f"axis_{name.replace('.', '_')}" for name in study.axes) or ("variant",)
+    axes = tuple(map(axis_column, study.axes)) or ("variant",)
     scores.append(Panel("parallel", "Axes and Dice", summary=(_DICE,), config=(*axes, "seed")))
     return {
         "Final scores": scores,
@@ -129,12 +135,10 @@ def _wandb_panel(panel: Panel) -> Any:
             return wr.ParallelCoordinatesPlot(title=panel.title, columns=columns)
 
 
-def _require_account(entity: str | None) -> None:
-    if os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        raise UserError("WANDB_MODE keeps W&B offline. Unset it, or use dry_run=true.")
-    if not os.environ.get("WANDB_API_KEY"):
-        raise UserError("Creating a workspace needs WANDB_API_KEY in .env. Or use dry_run=true.")
-    if not entity:
+def _require_online(account: Account) -> None:
+    if account.mode != "online":
+        raise UserError(f"{account.why_not_online}. Change that, or use dry_run=true.")
+    if not account.entity:
         raise UserError("Name the W&B team or user with entity=NAME, or WANDB_ENTITY in .env.")
 
 

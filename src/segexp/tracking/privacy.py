@@ -26,7 +26,8 @@ _PUBLIC_VALUES = {
     "data.split": re.compile(r"kfold|overfit|ssl4mis|nnformer|nnunet|transunet"),
     "init.weights": re.compile(r"hub|epoch\d+(_step\d+)?"),
 }
-_NUMBERS_AND_FLAGS = re.compile(r"(?i)([-+.\d\[\](), ]|(?<=\d)e|true|false|null|none)*")
+_SCALAR = r"(-?\d+(\.\d+)?(e[-+]?\d+)?|true|false|null|none)"
+_NUMBERS_AND_FLAGS = re.compile(rf"{_SCALAR}|[\[(]({_SCALAR}\b|[\[\](), ])*+", re.IGNORECASE)
 _OPTION = re.compile(r"([\w.]+)=(.*?)(?=,[\w.]+=|$)", re.DOTALL)
 
 

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 Histogram = tuple["np.ndarray", "np.ndarray"]  # its counts, and its bins' edges
 
 _SECONDS_TO_UPLOAD, _SECONDS_AFTER_A_FAILURE = 600, 10
-_QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 
 
 class PrivateWandbLogger(Logger):
@@ -54,7 +53,7 @@ class PrivateWandbLogger(Logger):
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "segexp.tracking.sender"],
             stdin=subprocess.PIPE,
-            env=os.environ | _QUIET | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=_senders_environment(),
             start_new_session=True,  # Ctrl-C is for training to answer
         )
         self._writer = ThreadPoolExecutor(1)  # a full pipe must not hold up training
@@ -122,3 +121,14 @@ class PrivateWandbLogger(Logger):
         with suppress(OSError):  # the sender has died, and has said why
             self._process.stdin.write(message)
             self._process.stdin.flush()
+
+
+def _senders_environment() -> dict[str, str]:
+    variables = os.environ | {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+    # A program may have told W&B to stay offline through `wandb.setup`, which no child inherits.
+    setup = sys.modules.get("wandb.sdk.wandb_setup")
+    settings = setup and setup.singleton().settings_if_loaded
+    if settings and settings.mode in ("offline", "dryrun", "disabled"):
+        variables["WANDB_MODE"] = settings.mode
+    return variables

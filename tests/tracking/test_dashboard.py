@@ -1,21 +1,22 @@
 import json
+from pathlib import Path
 
 import pytest
+import wandb
+from fresh_wandb import fresh_wandb, log_in  # noqa: F401
 from reporting.generated_study import GeneratedStudy, Variant
 
 from segexp import UserError
 from segexp.specs.report import DashboardSpec
 from segexp.tracking.dashboard import create_dashboard, print_dashboard
+from segexp.tracking.privacy import PrivacyFilter
 
 NAME = 'Ann\'s "depth=2+3" study'
 
 
 @pytest.fixture(autouse=True)
-def saves(monkeypatch):
+def saves(fresh_wandb, monkeypatch):  # noqa: F811
     """Stands in for W&B's service, which no test may reach."""
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_ENTITY"):
-        monkeypatch.delenv(name, raising=False)
     workspace = pytest.importorskip("wandb_workspaces.workspaces").Workspace
     saved = []
 
@@ -51,16 +52,30 @@ def test_a_dry_run_builds_the_workspace_from_the_keys_it_declares(study, saves, 
     assert "nothing was sent" in capsys.readouterr().out
 
 
-def test_saving_needs_a_key_an_entity_and_to_be_online(study, saves, monkeypatch):
+def test_saving_needs_a_login_an_entity_and_to_be_online(study, saves, monkeypatch):
     spec = DashboardSpec(study=study)
-    for name in ("WANDB_API_KEY", "WANDB_ENTITY"):
-        with pytest.raises(UserError, match=name):
-            create_dashboard(spec)
-        monkeypatch.setenv(name, "made-up")
+    with pytest.raises(UserError, match="wandb login"):
+        create_dashboard(spec)
+    log_in()
+    with pytest.raises(UserError, match="WANDB_ENTITY"):
+        create_dashboard(spec)
+    monkeypatch.setenv("WANDB_ENTITY", "made-up")
+    wandb.teardown()
     assert create_dashboard(spec).url == "the url"
     with pytest.raises(UserError, match="made-up/unknown: project not found"):
         create_dashboard(DashboardSpec(study=study, project="unknown"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    with pytest.raises(UserError, match="WANDB_MODE"):
+    Path("wandb").mkdir()
+    Path("wandb/settings").write_text("[default]\nmode = offline\n")
+    wandb.teardown()
+    with pytest.raises(UserError, match="wandb offline"):
         create_dashboard(spec)
     assert [(saved.entity, saved.project) for saved in saves] == [("made-up", "segexp")]
+
+
+def test_the_workspace_finds_a_study_under_the_name_that_its_runs_were_sent_with(tmp_path):
+    name = "folder-init-data.patient_pattern=(Mustermann)"
+    study = GeneratedStudy(tmp_path / name).sweep({"a": Variant()}, seeds=1)
+    workspace = create_dashboard(DashboardSpec(study=str(study), dry_run=True)).workspace
+    sent = workspace.name + workspace._to_model().spec.model_dump_json()
+    assert "Mustermann" not in sent
+    assert PrivacyFilter(study, {}).name(name) in sent
