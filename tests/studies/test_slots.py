@@ -14,7 +14,7 @@ from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainerSpec
 from segexp.studies.launch import local
 from segexp.studies.launch.slots import Slots
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 PROCESS = Mock()
 
@@ -57,7 +57,7 @@ def test_no_slot_is_booked_twice_and_none_idles_while_a_job_could_use_it(seed, m
         )
         for number in range(30)
     ]
-    tasks = list(map(Task, jobs))
+    runs = list(map(RunState, jobs))
 
     def check_and_end_some(connections, timeout):
         busy = [worker for worker in workers if worker.job]
@@ -66,18 +66,18 @@ def test_no_slot_is_booked_twice_and_none_idles_while_a_job_could_use_it(seed, m
         assert all(len(set(worker.gpus)) == worker.job.spec.trainer.devices for worker in busy)
         assert all(worker.closed for worker in workers if not worker.job)
         free = sum(load[gpu] < share for gpu in gpus)
-        assert all(t.job.spec.trainer.devices > free for t in tasks if t.state == "queued")
+        assert all(t.job.spec.trainer.devices > free for t in runs if t.state == "queued")
         return rng.sample(busy, rng.randint(1, len(busy)))
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(gpus))
     monkeypatch.setattr("segexp.studies.launch.slots.usable_gpus", lambda _: len(gpus))
     monkeypatch.setattr(local, "Worker", lambda *a: workers.append(StandIn(*a)) or workers[-1])
     monkeypatch.setattr(local, "wait", check_and_end_some)
-    monkeypatch.setattr(Task, "finish", lambda task: setattr(task, "state", "finished"))
+    monkeypatch.setattr(RunState, "finish", lambda run: setattr(run, "state", "finished"))
     slots = Slots.divide(LauncherSpec(runs_per_device=share), [job.spec.trainer for job in jobs])
-    local.LocalQueue(tasks, slots, runs_per_process).run(lambda: None)
+    local.LocalQueue(runs, slots, runs_per_process).run(lambda: None)
 
-    assert [t.state == "finished" for t in tasks] == [job.fate == "finishes" for job in jobs]
+    assert [t.state == "finished" for t in runs] == [job.fate == "finishes" for job in jobs]
     assert sum(worker.runs for worker in workers) == len(jobs)
     assert max(worker.runs for worker in workers) <= runs_per_process
     assert all(worker.closed for worker in workers)

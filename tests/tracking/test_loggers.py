@@ -22,6 +22,7 @@ from segexp.specs.logger import LoggerSpec
 from segexp.specs.report import DashboardSpec
 from segexp.tracking.dashboard import create_dashboard
 from segexp.tracking.loggers import log_histograms, open_logger
+from segexp.tracking.wandb_logger import PrivateWandbLogger
 
 SECRET = "Mustermann"
 PLUGIN = """
@@ -99,7 +100,9 @@ def test_no_planted_string_is_anywhere_in_a_studys_records(tiny, small_acdc, tmp
             source = patient / f"{patient.name}_frame01{suffix}.nii.gz"
             shutil.copy(source, root / kind / f"{SECRET}{patient.name[-3:]}.nii.gz")
     Path(f"{SECRET}.yaml").write_text(
-        json.dumps({"train": [f"{SECRET}00{n}" for n in "123"], "val": [f"{SECRET}00{n}" for n in "45"]})
+        json.dumps(
+            {"train": [f"{SECRET}00{n}" for n in "123"], "val": [f"{SECRET}00{n}" for n in "45"]}
+        )
     )
     Path("planted.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
@@ -165,15 +168,17 @@ def test_wandb_disabled_leaves_no_record(monkeypatch):
     assert not Path("run").exists()
 
 
-def test_a_programs_own_wandb_setup_narrows_too():
+def test_a_programs_own_wandb_setup_narrows_too(monkeypatch):
+    sent = {}
+    monkeypatch.setattr(PrivateWandbLogger, "_send", lambda _, kind, values: sent.update(values))
+    monkeypatch.setattr("segexp.tracking.wandb_logger._SECONDS_TO_UPLOAD", 0)
     wandb.teardown()
     wandb.setup(wandb.Settings(mode="disabled"))
     try:
-        with opened(folder=Path("run")):
-            pass
+        with opened():
+            assert sent["account"]["offline"]
     finally:
         wandb.teardown()
-    assert not Path("run").exists()
 
 
 def test_a_wandb_failure_loses_no_run(tiny, capfd):

@@ -27,7 +27,7 @@ _PUBLIC_VALUES = {
     "init.weights": re.compile(r"hub|epoch\d+(_step\d+)?"),
 }
 _SCALAR = r"(-?\d+(\.\d+)?(e[-+]?\d+)?|true|false|null|none)"
-_NUMBERS_AND_FLAGS = re.compile(rf"{_SCALAR}|[\[(]({_SCALAR}\b|[\[\](), ])*+", re.IGNORECASE)
+_NUMBERS_AND_FLAGS = re.compile(rf"{_SCALAR}|\[({_SCALAR}\b|[\[\], ])*\]", re.IGNORECASE)
 _OPTION = re.compile(r"([\w.]+)=(.*?)(?=,[\w.]+=|$)", re.DOTALL)
 
 

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Histogram = tuple["np.ndarray", "np.ndarray"]  # its counts, and its bins' edges
 
 _SECONDS_TO_UPLOAD, _SECONDS_AFTER_A_FAILURE = 600, 10
+_QUIET = {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
 
 
 class PrivateWandbLogger(Logger):
@@ -43,9 +44,10 @@ class PrivateWandbLogger(Logger):
         config: Mapping[str, Any],
     ) -> None:
         self.spec, self.folder, self.privacy = spec, folder, privacy
+        offline = spec.offline or _mode_in_this_process() in ("offline", "dryrun", "disabled")
         start = {
             "folder": folder.absolute(),
-            "account": spec.model_dump(include={"project", "entity", "offline"}),
+            "account": {"project": spec.project, "entity": spec.entity, "offline": offline},
             "group": privacy.name(group),
             "name": privacy.name(name),
             "config": privacy.config(config),
@@ -53,7 +55,7 @@ class PrivateWandbLogger(Logger):
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "segexp.tracking.sender"],
             stdin=subprocess.PIPE,
-            env=_senders_environment(),
+            env=os.environ | _QUIET | {"PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C is for training to answer
         )
         self._writer = ThreadPoolExecutor(1)  # a full pipe must not hold up training
@@ -123,12 +125,8 @@ class PrivateWandbLogger(Logger):
             self._process.stdin.flush()
 
 
-def _senders_environment() -> dict[str, str]:
-    variables = os.environ | {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
-    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    # A program may have told W&B to stay offline through `wandb.setup`, which no child inherits.
+def _mode_in_this_process() -> str | None:
+    """What a program may have told `wandb.setup`, which the sender does not inherit."""
     setup = sys.modules.get("wandb.sdk.wandb_setup")
-    settings = setup and setup.singleton().settings_if_loaded
-    if settings and settings.mode in ("offline", "dryrun", "disabled"):
-        variables["WANDB_MODE"] = settings.mode
-    return variables
+    settings = setup.singleton().settings_if_loaded if setup else None
+    return settings.mode if settings else None

@@ -21,7 +21,7 @@ from segexp.runs.results import is_done
 from segexp.specs.train import TrainerSpec
 from segexp.studies.launch.attempt import logged_attempt, report_failure
 from segexp.studies.launch.cluster import has_gpus, job_states
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2, 30
 # submitit knows these on any cluster, and wants `slurm_` before the rest.
@@ -49,18 +49,18 @@ class _OnANode(submitit.helpers.Checkpointable):
 
 
 def run_on_slurm(
-    tasks: Sequence[Task], options: Mapping[str, Any], on_change: Callable[[], None]
+    runs: Sequence[RunState], options: Mapping[str, Any], on_change: Callable[[], None]
 ) -> None:
-    arrays: dict[tuple[Path, int, int, str], list[Task]] = defaultdict(list)
-    for task in tasks:
-        trainer = task.job.spec.trainer
+    arrays: dict[tuple[Path, int, int, str], list[RunState]] = defaultdict(list)
+    for run in runs:
+        trainer = run.job.spec.trainer
         shape = trainer.num_nodes, trainer.devices, trainer.accelerator
-        arrays[task.job.folder.study, *shape].append(task)
-    jobs: dict[Task, submitit.Job] = {}
+        arrays[run.job.folder.study, *shape].append(run)
+    jobs: dict[RunState, submitit.Job] = {}
     try:
         for array in arrays.values():
-            for task, job in zip(array, _submit(array, options), strict=True):
-                jobs[task], task.slurm_job = job, job.job_id
+            for run, job in zip(array, _submit(array, options), strict=True):
+                jobs[run], run.slurm_job = job, job.job_id
         pause: float = _FIRST_POLL_SECONDS
         while jobs:
             _poll(jobs)
@@ -85,8 +85,8 @@ def resources(trainer: TrainerSpec, options: Mapping[str, Any]) -> dict[str, int
     return needed
 
 
-def _submit(tasks: Sequence[Task], options: Mapping[str, Any]) -> list[submitit.Job]:
-    first = tasks[0].job
+def _submit(runs: Sequence[RunState], options: Mapping[str, Any]) -> list[submitit.Job]:
+    first = runs[0].job
     options = dict(options) | resources(first.spec.trainer, options)
     del options["submitit_folder"]
     options["srun_args"] = ["--kill-on-bad-exit"]  # or the other ranks wait for a dead one
@@ -99,12 +99,12 @@ def _submit(tasks: Sequence[Task], options: Mapping[str, Any]) -> list[submitit.
         **{name if name in _COMMON_OPTIONS else f"slurm_{name}": v for name, v in options.items()}
     )
     try:
-        return executor.map_array(_OnANode(sys.path), [pickle.dumps(task.job) for task in tasks])
+        return executor.map_array(_OnANode(sys.path), [pickle.dumps(run.job) for run in runs])
     except RuntimeError as error:
         raise UserError(f"SLURM refused the study: {' '.join(str(error).split())}") from None
 
 
-def _poll(jobs: dict[Task, submitit.Job]) -> None:
+def _poll(jobs: dict[RunState, submitit.Job]) -> None:
     """Settle and remove the jobs that have left the queue.
 
     submitit's own waiting hangs on a cluster that keeps no accounts.
@@ -113,20 +113,20 @@ def _poll(jobs: dict[Task, submitit.Job]) -> None:
         states = job_states()
     except UserError:  # a busy controller; the jobs go on
         return
-    for task, job in list(jobs.items()):
-        task.place, task.log = f"job {job.job_id}", job.paths.stdout
+    for run, job in list(jobs.items()):
+        run.place, run.log = f"job {job.job_id}", job.paths.stdout
         if job.job_id in states:
             state, reason = states[job.job_id]
-            task.state = "queued" if state == "PENDING" else "running"
-            task.place += f": {reason}" * (reason != "None")
+            run.state = "queued" if state == "PENDING" else "running"
+            run.place += f": {reason}" * (reason != "None")
             with suppress(UserError):
-                task.steps_done = int(read_table(task.job.folder.history)["step"].max())
+                run.steps_done = int(read_table(run.job.folder.history)["step"].max())
         else:
-            if is_done(task.job):
-                task.finish()
+            if is_done(run.job):
+                run.finish()
             else:
-                task.fail(_failure(job.task(0)))
-            del jobs[task]
+                run.fail(_failure(job.task(0)))
+            del jobs[run]
 
 
 def _failure(leader: submitit.Job) -> str:

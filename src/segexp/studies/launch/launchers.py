@@ -9,7 +9,7 @@ from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainSpec
 from segexp.studies.launch.attempt import attempt
 from segexp.studies.launch.workers import start_server
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 OnChange = Callable[[], None]
 
@@ -24,8 +24,8 @@ class Launcher:
         """How these runs would be carried out."""
         raise NotImplementedError
 
-    def run(self, tasks: Sequence[Task], on_change: OnChange) -> None:
-        """Return when each queued task has finished or failed."""
+    def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
+        """Return when each queued run has finished or failed."""
         raise NotImplementedError
 
 
@@ -43,14 +43,14 @@ class LocalLauncher(Launcher):
 
         return str(Slots.divide(self.spec, [spec.trainer for spec in specs]))
 
-    def run(self, tasks: Sequence[Task], on_change: OnChange) -> None:
+    def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
         from segexp.studies.launch.local import LocalQueue
         from segexp.studies.launch.slots import Slots
 
-        specs = [task.job.spec for task in tasks]
+        specs = [run.job.spec for run in runs]
         self.start(specs)
         slots = Slots.divide(self.spec, [spec.trainer for spec in specs])
-        LocalQueue(tasks, slots, self.spec.runs_per_process).run(on_change)
+        LocalQueue(runs, slots, self.spec.runs_per_process).run(on_change)
 
 
 class SerialLauncher(Launcher):
@@ -59,22 +59,22 @@ class SerialLauncher(Launcher):
     def describe(self, specs: Sequence[TrainSpec]) -> str:
         return "one after another"
 
-    def run(self, tasks: Sequence[Task], on_change: OnChange) -> None:
-        for task in tasks:
-            if task.state == "queued":
-                self._run_one(task, on_change)
+    def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
+        for run in runs:
+            if run.state == "queued":
+                self._run_one(run, on_change)
                 on_change()
 
-    def _run_one(self, task: Task, on_change: OnChange) -> None:
+    def _run_one(self, run: RunState, on_change: OnChange) -> None:
         def on_progress(step: int, total: int, loss: float) -> None:
-            task.steps_done = step
+            run.steps_done = step
             on_change()
 
-        task.state = "running"
-        if failure := attempt(task.job, on_progress):
-            task.fail(failure)
+        run.state = "running"
+        if failure := attempt(run.job, on_progress):
+            run.fail(failure)
         else:
-            task.finish()
+            run.finish()
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,10 @@ class SlurmLauncher(Launcher):
     def describe(self, specs: Sequence[TrainSpec]) -> str:
         return "as SLURM jobs"
 
-    def run(self, tasks: Sequence[Task], on_change: OnChange) -> None:
+    def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
         from segexp.studies.launch.job_arrays import run_on_slurm
 
-        run_on_slurm([task for task in tasks if task.state == "queued"], self.options, on_change)
+        run_on_slurm([run for run in runs if run.state == "queued"], self.options, on_change)
 
 
 def choose_launcher(plugin: Any) -> Launcher:

@@ -8,7 +8,7 @@ from multiprocessing.connection import wait
 from segexp.files import is_locked
 from segexp.studies.launch.slots import Slots
 from segexp.studies.launch.workers import SECONDS_TO_SAVE, Worker
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 _REFRESH_SECONDS = 0.5
 
@@ -16,10 +16,10 @@ Devices = tuple[str, ...]
 
 
 class LocalQueue:
-    def __init__(self, tasks: Sequence[Task], slots: Slots, runs_per_process: int) -> None:
+    def __init__(self, runs: Sequence[RunState], slots: Slots, runs_per_process: int) -> None:
         self.slots, self.runs_per_process = slots, runs_per_process
-        self.waiting = [task for task in tasks if task.state == "queued"]
-        self.busy: dict[Worker, tuple[Task, Devices]] = {}
+        self.waiting = [run for run in runs if run.state == "queued"]
+        self.busy: dict[Worker, tuple[RunState, Devices]] = {}
         self.spare: dict[Worker, Devices] = {}
         self.leaving: list[Worker] = []
 
@@ -36,14 +36,14 @@ class LocalQueue:
             self._stop()
 
     def _fill_slots(self) -> None:
-        for task in list(self.waiting):
+        for run in list(self.waiting):
             if self.slots.booked.total() == self.slots.count:
                 break
             # Another command is training that run, and waiting for it would waste a slot.
-            if is_locked(task.job.folder.lock):
+            if is_locked(run.job.folder.lock):
                 continue
-            if devices := self.slots.take(task.job.spec.trainer.devices):
-                self._start(task, devices)
+            if devices := self.slots.take(run.job.spec.trainer.devices):
+                self._start(run, devices)
         while self.spare:
             self._dismiss(self.spare.popitem()[0])
         for worker in [worker for worker in self.leaving if not worker.process.is_alive()]:
@@ -54,27 +54,27 @@ class LocalQueue:
         worker.dismiss()
         self.leaving.append(worker)
 
-    def _start(self, task: Task, devices: Devices) -> None:
+    def _start(self, run: RunState, devices: Devices) -> None:
         worker = next((worker for worker, own in self.spare.items() if own == devices), None)
         if worker:
             del self.spare[worker]
         else:
             gpus = ",".join(devices) if self.slots.on_gpus else ""
             worker = Worker({"CUDA_VISIBLE_DEVICES": gpus}, self.slots.threads)
-        self.waiting.remove(task)
-        self.busy[worker] = task, devices
-        task.state, task.log = "running", task.job.folder.log
-        task.place = f"GPU {','.join(devices)}" if self.slots.on_gpus else "CPU"
-        worker.give(task.job)
+        self.waiting.remove(run)
+        self.busy[worker] = run, devices
+        run.state, run.log = "running", run.job.folder.log
+        run.place = f"GPU {','.join(devices)}" if self.slots.on_gpus else "CPU"
+        worker.give(run.job)
 
     def _hear(self, worker: Worker) -> None:
-        task, devices = self.busy[worker]
+        run, devices = self.busy[worker]
         try:
             message = worker.connection.recv()
         except (EOFError, ConnectionError):
             message = _cause_of_death(worker.close())
         if isinstance(message, int):
-            task.steps_done = message
+            run.steps_done = message
             return
         if message is not None:
             worker.close()
@@ -85,9 +85,9 @@ class LocalQueue:
         del self.busy[worker]
         self.slots.release(devices)
         if message is None:
-            task.finish()
+            run.finish()
         else:
-            task.fail(message)
+            run.fail(message)
 
     def _stop(self) -> None:
         """Give each run time to save a checkpoint. A second Ctrl-C does not wait."""

@@ -15,7 +15,7 @@ from segexp.errors import UserError
 from segexp.records.tables import read_table
 from segexp.runs.results import is_done
 from segexp.specs.train import TrainerSpec
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState as Task
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2, 30
 _GPU_OPTIONS = ("gpus_per_node", "gpus_per_task", "gres")
