@@ -15,10 +15,9 @@ def main(arguments: list[str]) -> int:
     if wants_help(arguments):
         return print_help(__doc__, AnalyzeSpec)
     spec = parse_options(AnalyzeSpec, arguments)
-    from segexp.analysis.page import write_analysis
-    from segexp.cli.overrides import overrides_for
+    from segexp.analysis.page.writing import write_analysis
 
-    page, findings = write_analysis(spec, overrides_for)
+    page, findings = write_analysis(spec)
     print(*findings, f"Analysis: {page}", sep="\n")
     return 0
 

@@ -12,8 +12,8 @@ import torch
 import segexp
 from segexp import analyze, train
 from segexp.analysis.findings import choose_view, examine
+from segexp.analysis.page.wording import advice
 from segexp.analysis.subject import open_subject
-from segexp.analysis.wording import advice
 from segexp.models.build import count_parameters
 from segexp.models.layers import fixable_layers
 from segexp.records.folders import RunFolder

@@ -6,38 +6,39 @@ import torch
 from torch import nn
 
 from segexp import UNet
-from segexp.analysis import fourier
+from segexp.analysis import spectra
 from segexp.analysis.disagreement import Disagreement, count_slices, slice_positions, with_sizes
 from segexp.analysis.filters import EACH_KERNEL, WHOLE_LAYER, similarity
 from segexp.models.anatomy import trace_layers
 from segexp.training.callbacks.gradients import BIN_EDGES, Flow
 
+LV = {"lv": [1]}
 SOBEL = torch.tensor([[1.0, 0, -1], [2, 0, -2], [1, 0, -1]])
 
 
 def box_gain(side):
-    line = np.abs(1 + 2 * np.cos(2 * np.pi * fourier.frequencies(side))) / 3
+    line = np.abs(1 + 2 * np.cos(2 * np.pi * spectra.frequencies(side))) / 3
     return np.outer(line, line)
 
 
 def test_a_box_kernel_has_the_analytic_spectrum():
-    expected, layer = box_gain(fourier.RESPONSE_SIDE), torch.full((4, 2, 3, 3), 1 / 9)
-    np.testing.assert_allclose(fourier.frequency_response(layer)[3, 1], expected, atol=1e-6)
-    np.testing.assert_allclose(fourier.mean_response(layer), expected, atol=1e-6)
-    np.testing.assert_allclose(fourier.box_response((3, 3)), expected, atol=1e-6)
+    expected, layer = box_gain(spectra.RESPONSE_SIDE), torch.full((4, 2, 3, 3), 1 / 9)
+    np.testing.assert_allclose(spectra.frequency_response(layer)[3, 1], expected, atol=1e-6)
+    np.testing.assert_allclose(spectra.mean_response(layer), expected, atol=1e-6)
+    np.testing.assert_allclose(spectra.box_response((3, 3)), expected, atol=1e-6)
 
 
 def test_the_mean_response_is_that_of_every_kernel():
     weight = torch.randn(6, 5, 4, 4, generator=torch.Generator().manual_seed(0)) + 0.3
-    brute_force = np.sqrt((fourier.frequency_response(weight) ** 2).mean((0, 1)))
-    np.testing.assert_allclose(fourier.mean_response(weight), brute_force)
+    brute_force = np.sqrt((spectra.frequency_response(weight) ** 2).mean((0, 1)))
+    np.testing.assert_allclose(spectra.mean_response(weight), brute_force)
 
 
 def test_noise_through_a_box_filter_shows_its_spectrum():
     noise = torch.randn(1024, 1, 34, 34, generator=torch.Generator().manual_seed(0))
     maps = nn.functional.avg_pool2d(noise, 3, 1)[:, 0]
-    gain = fourier.spectrum(maps).square().mean(0).sqrt().numpy()
-    away_from_the_mean = np.abs(fourier.frequencies(32)) > 0.05
+    gain = spectra.spectrum(maps).square().mean(0).sqrt().numpy()
+    away_from_the_mean = np.abs(spectra.frequencies(32)) > 0.05
     np.testing.assert_allclose(
         (gain / gain.max())[away_from_the_mean], box_gain(32)[away_from_the_mean], atol=0.07
     )
@@ -46,11 +47,11 @@ def test_noise_through_a_box_filter_shows_its_spectrum():
 @pytest.mark.parametrize(("cycles_per_pixel", "share"), [(0.0625, 0), (0.375, 1)])
 def test_fine_detail_in_a_feature_map(cycles_per_pixel, share):
     wave = torch.sin(2 * torch.pi * cycles_per_pixel * torch.arange(64)).expand(48, 64)
-    found = fourier.describe_maps(torch.stack([torch.full_like(wave, 5), wave + 3]))
+    found = spectra.describe_maps(torch.stack([torch.full_like(wave, 5), wave + 3]))
     assert found.high_frequency_share == pytest.approx(share, abs=1e-4)
     np.testing.assert_array_equal(found.maps[0], wave + 3)
     peak = found.spectra[0].max(0).argmax()
-    assert abs(fourier.frequencies(64)[peak]) == cycles_per_pixel
+    assert abs(spectra.frequencies(64)[peak]) == cycles_per_pixel
 
 
 def test_box_kernels_are_fully_similar_and_edge_detectors_not_at_all():
@@ -115,7 +116,7 @@ def test_a_planted_disagreement_is_found_at_the_apex_and_in_small_structures():
         truth[index, :side, :side] = 1
     misses_the_tip = truth * (np.arange(6) < 5)[:, None, None]
     frames = [
-        count_slices(case, {"truth": truth, "a": truth, "b": b}, ["lv"], (10, 2, 2), cardiac=True)
+        count_slices(case, {"truth": truth, "a": truth, "b": b}, LV, (10, 2, 2), cardiac=True)
         for case, b in (("same", truth), ("differs", misses_the_tip))
     ]
     found = Disagreement(["lv"], with_sizes(frames), [], [])
@@ -131,6 +132,13 @@ def test_a_planted_disagreement_is_found_at_the_apex_and_in_small_structures():
 
 def test_sizes_without_a_spacing_or_any_structure():
     empty = dict.fromkeys(("truth", "a", "b"), np.zeros((2, 4, 4), np.uint8))
-    assert set(with_sizes([count_slices("x", empty, ["lv"], None, False)])["size"]) == {"absent"}
+    assert set(with_sizes([count_slices("x", empty, LV, None, False)])["size"]) == {"absent"}
     full = {name: labels + 1 for name, labels in empty.items()}
-    assert set(with_sizes([count_slices("x", full, ["lv"], None, False)])["size"]) == {"0 to 16 px"}
+    assert set(with_sizes([count_slices("x", full, LV, None, False)])["size"]) == {"0 to 16 px"}
+
+
+def test_a_region_counts_as_the_union_of_its_classes():
+    truth = np.array([[[1, 1, 2, 2, 0]]], np.uint8)
+    labels = {"truth": truth, "a": np.array([[[2, 2, 1, 0, 0]]], np.uint8), "b": truth}
+    slices = count_slices("x", labels, {"whole": [1, 2]}, None, False)
+    assert Disagreement([], with_sizes([slices]), [], []).by_case()["dice_a"][0] == 6 / 7

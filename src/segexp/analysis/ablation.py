@@ -2,22 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segexp.analysis.filters import EACH_KERNEL
-from segexp.analysis.overlap import dice, shared_pixels
 from segexp.analysis.subject import Subject
 from segexp.data.grid import Grid
+from segexp.data.readers.base import Case
+from segexp.evaluation.scorecard import Scorecard
 from segexp.evaluation.scoring import LabelledScan
+from segexp.inference.segmenter import Segmenter
+from segexp.metrics.summary import summarize
 from segexp.models.anatomy import Convolution, Layer
 from segexp.models.laterals import NoLateral
 from segexp.models.layers import UniformConv2d, fixable_layers
@@ -41,7 +43,7 @@ class Loss:
 @dataclass(frozen=True)
 class Ablation:
     cases: list[str]
-    dice: float  # of the untouched network on them
+    dice: float  # of the untouched network on them, as the run's own scoring gives it
     image: Loss  # with a blank input
     levels: dict[int, Loss]  # a level and all below it, cut off
     laterals: dict[int, Loss]
@@ -59,20 +61,20 @@ def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ab
     below, lateral = _inlets(network)
     layers = [layer for layer in subject.layers if layer.is_spatial]
     layers = [layer for layer in layers if not isinstance(layer.module, UniformConv2d)]
-    passes = 2 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
+    passes = 3 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
     cases = subject.cases[: case_count or _affordable_cases(subject, passes)]
-    scans = [subject.read(case) for case in cases]
+    scans = {case: subject.read(case) for case in cases}
     with _averaging([*below.values(), *lateral.values()]) as means:
-        untouched = _scores(subject, scans)
+        untouched, untouched_by_case = _scores(subject.probed, scans)
 
     def loss_with(change: AbstractContextManager) -> Loss:
         with change:
-            lost = untouched - _scores(subject, scans)
-        return Loss(lost.mean().mean(), lost.mean(axis=1).sem())
+            dice, by_case = _scores(subject.probed, scans)
+        return Loss(untouched - dice, (untouched_by_case - by_case).sem())
 
     return Ablation(
         [case.name for case in cases],
-        untouched.mean().mean(),
+        _scores(subject.segmenter, scans)[0],
         loss_with(network.register_forward_pre_hook(lambda _, images: 0 * images[0])),
         {level: loss_with(_constant(inlet, means)) for level, inlet in below.items()},
         {level: loss_with(_constant(inlet, means)) for level, inlet in lateral.items()},
@@ -102,16 +104,15 @@ def _affordable_cases(subject: Subject, passes: int) -> int:
     return subject.affordable(_BUDGET_FLOPS, flops, len(subject.cases))
 
 
-def _scores(subject: Subject, scans: Sequence[LabelledScan]) -> pd.DataFrame:
-    """3D Dice by case and class; NaN for a class that the reference lacks."""
-    classes = range(1, len(subject.segmenter.plan.classes) + 1)
-    rows = []
-    for scan in scans:
-        pred, truth = subject.segmenter.predict_volume(scan.image), scan.truth
-        pairs = (pred, truth), (pred, pred), (truth, truth)
-        both, predicted, true = (shared_pixels(*pair, classes).sum(0) for pair in pairs)
-        rows.append(np.where(true > 0, dice(both, predicted, true), np.nan))
-    return pd.DataFrame(rows)
+def _scores(segmenter: Segmenter, scans: Mapping[Case, LabelledScan]) -> tuple[float, pd.Series]:
+    """The mean Dice by the run's own rules, and each case's."""
+    card = Scorecard.of(segmenter.plan, "val")
+    by_case = [
+        card.add(case, segmenter.predict_volume(scan.image), scan.truth, spacing_mm=None)
+        for case, scan in scans.items()
+    ]
+    mean = summarize(card.rows).mean_dice
+    return math.nan if mean is None else mean, pd.Series(by_case)
 
 
 def _inlets(network: nn.Module) -> tuple[dict[int, Inlet], dict[int, Inlet]]:

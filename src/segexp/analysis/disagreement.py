@@ -9,10 +9,11 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
-from segexp.analysis.overlap import dice, shared_pixels
 from segexp.analysis.subject import Subject
+from segexp.data.labels import LabelScheme, annotated_part
 from segexp.data.readers.base import Case
 from segexp.data.scans import class_indices
+from segexp.specs.data import Plan
 
 GALLERY_SIZE = 4
 BEYOND, ABSENT = "beyond the ends", "absent"
@@ -42,7 +43,7 @@ class Exhibit:
 
 @dataclass(frozen=True)
 class Disagreement:
-    classes: list[str]
+    classes: list[str]  # of the label maps
     slices: pd.DataFrame  # a row per case, slice and class: `position`, `size` and the counts
     differences: list[Exhibit]  # the most pixels on which the runs differ, one slice a case
     failures: list[Exhibit]  # the most pixels that both have wrong
@@ -74,20 +75,23 @@ def compare_runs(first: Subject, second: Subject) -> Disagreement | None:
     names = [subject.segmenter.plan.class_names for subject in (first, second)]
     classes = [name for name in names[0] if name in names[1]]
     ours, theirs = ([own.index(name) + 1 for name in classes] for own in names)
+    scored = _scored_groups(first.segmenter.plan, classes)
     pairs = shared_cases(first, second, first.dataset.cases("val"))
     held_out = set(second.dataset.cases("val"))
     frames, differences, failures = [], list[Exhibit](), list[Exhibit]()
     for case, twin in pairs.items():
-        if not classes or twin not in held_out:
+        if not scored or twin not in held_out:
             continue
         scan = first.read(case)
+        a, truth = annotated_part(first.segmenter.predict_volume(scan.image), scan.truth)
+        b, _ = annotated_part(second.segmenter.predict_volume(second.read(twin).image), scan.truth)
         labels = {
-            "truth": class_indices(scan.truth, ours),
-            "a": class_indices(first.segmenter.predict_volume(scan.image), ours),
-            "b": class_indices(second.segmenter.predict_volume(second.read(twin).image), theirs),
+            "truth": class_indices(truth, ours),
+            "a": class_indices(a, ours),
+            "b": class_indices(b, theirs),
         }
         spacing_mm, cardiac = scan.image.spacing_mm, first.segmenter.plan.cardiac
-        frames.append(count_slices(case.name, labels, classes, spacing_mm, cardiac))
+        frames.append(count_slices(case.name, labels, scored, spacing_mm, cardiac))
         both_wrong = (labels["a"] != labels["truth"]) & (labels["b"] != labels["truth"])
         for gallery, marked in ((differences, labels["a"] != labels["b"]), (failures, both_wrong)):
             gallery += _exhibit(case.name, scan.image.array[0], labels, marked)
@@ -98,12 +102,13 @@ def compare_runs(first: Subject, second: Subject) -> Disagreement | None:
 def count_slices(
     case: str,
     labels: Mapping[str, np.ndarray],
-    classes: Sequence[str],
+    scored: Mapping[str, Sequence[int]],
     spacing_mm: Sequence[float] | None,
     cardiac: bool,
 ) -> pd.DataFrame:
-    indices = range(1, len(classes) + 1)
-    counts = {k: shared_pixels(labels[i], labels[j], indices) for k, (i, j) in _COUNTS.items()}
+    """`scored` gives the class indices behind each class or region."""
+    classes = list(scored)
+    counts = {k: _shared_pixels(labels[i], labels[j], scored) for k, (i, j) in _COUNTS.items()}
     places = pd.MultiIndex.from_product([[case], range(len(labels["truth"])), classes])
     frame = places.to_frame(index=False, name=["case", "slice", "class"])
     frame["position"] = slice_positions(counts["true_px"].sum(1), cardiac).repeat(len(classes))
@@ -135,13 +140,39 @@ def with_sizes(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     return slices.assign(size=pd.cut(areas, [-1, *edges], labels=names))
 
 
+def _scored_groups(plan: Plan, classes: Sequence[str]) -> dict[str, list[int]]:
+    """What the run's own scores are about, where `classes` cover it, as indices among those."""
+    members = {
+        name: [plan.classes[label] for label in ids]
+        for ids, name in LabelScheme.of(plan).scored.items()
+    }
+    return {
+        name: [classes.index(member) + 1 for member in group]
+        for name, group in members.items()
+        if set(group) <= set(classes)
+    }
+
+
+def _shared_pixels(
+    first: np.ndarray, second: np.ndarray, scored: Mapping[str, Sequence[int]]
+) -> np.ndarray:
+    """(slices, classes or regions): the pixels that both label maps give to each."""
+    both = (np.isin(first, ids) & np.isin(second, ids) for ids in scored.values())
+    return np.stack([np.count_nonzero(mask, axis=(1, 2)) for mask in both], axis=1)
+
+
+def _dice(shared: pd.Series, first: pd.Series, second: pd.Series) -> pd.Series:
+    """From counts. NaN where both are empty."""
+    return 2 * shared / (first + second)
+
+
 def _scored(slices: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     sums = slices.groupby(columns, observed=True)[list(_COUNTS)].sum()
     disputed = sums["a_px"] + sums["b_px"] - 2 * sums["agreed_px"]
     return sums.assign(
-        dice_a=dice(sums["a_correct_px"], sums["a_px"], sums["true_px"]),
-        dice_b=dice(sums["b_correct_px"], sums["b_px"], sums["true_px"]),
-        agreement=dice(sums["agreed_px"], sums["a_px"], sums["b_px"]),
+        dice_a=_dice(sums["a_correct_px"], sums["a_px"], sums["true_px"]),
+        dice_b=_dice(sums["b_correct_px"], sums["b_px"], sums["true_px"]),
+        agreement=_dice(sums["agreed_px"], sums["a_px"], sums["b_px"]),
         disputed_share=disputed / max(disputed.sum(), 1),
     )
 

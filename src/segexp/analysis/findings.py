@@ -7,8 +7,8 @@ import numpy as np
 
 from segexp.analysis.ablation import Ablation, ablate
 from segexp.analysis.disagreement import shared_cases
-from segexp.analysis.flow import Gradients, measure_gradients
-from segexp.analysis.fourier import FeatureMaps, feature_maps
+from segexp.analysis.gradients import Gradients, measure_gradients
+from segexp.analysis.spectra import FeatureMaps, feature_maps
 from segexp.analysis.subject import Subject
 from segexp.analysis.suggestion import Suggestion, level_verdicts, suggest
 from segexp.data.readers.base import Case
@@ -34,6 +34,7 @@ class View:
 class Findings:
     letter: str  # A or B where there are two runs, and otherwise empty
     subject: Subject
+    view: View
     gradients: Gradients
     ablation: Ablation
     level_verdicts: dict[int, str]
@@ -78,6 +79,7 @@ def examine(subject: Subject, view: View, spec: AnalyzeSpec, letter: str = "") -
     return Findings(
         letter,
         subject,
+        view,
         gradients,
         ablation,
         level_verdicts(gradients, ablation, spec.margin),

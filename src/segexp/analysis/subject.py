@@ -1,5 +1,6 @@
 """A finished run, with the data that it was trained and validated on."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from segexp.files import digest
 from segexp.inference.ensemble import find_runs
 from segexp.inference.loading import load_run
 from segexp.inference.segmenter import Segmenter
-from segexp.models.anatomy import Layer, trace_layers
+from segexp.models.anatomy import Convolution, Layer, trace_layers
 from segexp.models.build import training_flops_per_slice
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Summary
@@ -27,7 +28,7 @@ _GPU_SPEEDUP = 100
 class Subject:
     folder: RunFolder
     summary: Summary
-    segmenter: Segmenter
+    segmenter: Segmenter  # as the run was scored, with a fused copy of the network
     dataset: Dataset
 
     @property
@@ -35,10 +36,31 @@ class Subject:
         return f"{self.summary.variant}, fold {self.summary.fold}, seed {self.summary.seed}"
 
     @cached_property
+    def probed(self) -> Segmenter:
+        """Predicts with `segmenter.network` itself, so that hooks and edits take effect.
+
+        In half precision it rounds otherwise than `segmenter`, so compare it only with itself.
+        """
+        scoring = self.segmenter.scoring.model_copy(update={"flips": False})
+        return Segmenter(self.segmenter.members, self.segmenter.hardware, scoring)
+
+    @cached_property
     def layers(self) -> list[Layer]:
-        plan, device = self.segmenter.plan, self.segmenter.hardware.device
+        """The convolutions, less those whose weights are computed, as by weight normalisation."""
+        network, plan = self.segmenter.network, self.segmenter.plan
+        if not any(isinstance(module, Convolution) for module in network.modules()):
+            return []
+        device = self.segmenter.hardware.device
         images = torch.zeros(1, plan.in_channels, *plan.patch_size, device=device)
-        return trace_layers(self.segmenter.network, images)
+        layers = trace_layers(network, images)
+        return [layer for layer in layers if isinstance(layer.module.weight, torch.nn.Parameter)]
+
+    @property
+    def convolution_share(self) -> float:
+        """Of the network's weights, leaving out biases and norms."""
+        weights = (weight for weight in self.segmenter.network.parameters() if weight.ndim > 1)
+        own = sum(layer.module.weight.numel() for layer in self.layers)
+        return own / sum(weight.numel() for weight in weights)
 
     @cached_property
     def cases(self) -> list[Case]:
@@ -46,8 +68,10 @@ class Subject:
         that takes each patient once before any twice."""
         cases = self.dataset.cases("val") or self.dataset.cases("train")
         shuffled = sorted(cases, key=lambda case: digest(case.name))
-        patients = [case.patient for case in shuffled]
-        turns = {case: patients[:place].count(case.patient) for place, case in enumerate(shuffled)}
+        turns, taken = {}, Counter[str]()
+        for case in shuffled:
+            turns[case] = taken[case.patient]
+            taken[case.patient] += 1
         return sorted(shuffled, key=turns.__getitem__)
 
     @cached_property
@@ -56,7 +80,7 @@ class Subject:
         return training_flops_per_slice(self.segmenter.network, self.segmenter.plan)
 
     def read(self, case: Case) -> LabelledScan:
-        return read_scan(self.dataset, case, self.segmenter.plan)
+        return read_scan(self.dataset, case, self.segmenter.plan, check_intensities=False)
 
     def affordable(self, cpu_flops: float, flops_each: float, most: int) -> int:
         """How many pieces of work fit a budget. It counts FLOPs, so that reruns agree."""
@@ -67,24 +91,22 @@ class Subject:
 def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
     if len(runs := find_runs([run])) > 1:
         raise UserError(f"{run} holds {len(runs)} runs. Name one, such as {runs[0]}.")
-    loaded = load_run(runs[0], flips=False, accelerator=accelerator)
-    # That one predicts with a faster copy of the network, out of reach of hooks and edits.
-    segmenter = Segmenter(loaded.members, loaded.hardware, loaded.scoring)
-    loaded.hardware.place(segmenter.network)
+    segmenter = load_run(runs[0], accelerator=accelerator)
+    segmenter.hardware.place(segmenter.network)
     folder, data = RunFolder(runs[0]), segmenter.spec.data
     summary = folder.read_summary()
     if data_root:
         data = data.model_copy(update={"root": str(Path(data_root).expanduser().absolute())})
     elif data.root and not Path(data.root).is_dir():
         raise UserError(f"The run's dataset is no longer in {data.root}. Give data.root=FOLDER.")
-    dataset = open_dataset(data)
+    dataset = open_dataset(data).split_as(summary.data)
     found, recorded = dataset.record(), summary.data
     if (
         found.truth_digests["val"] != recorded.truth_digests["val"]
         or found.patients["train"] != recorded.patients["train"]
     ):
         raise UserError(
-            f"{dataset.reader.root} does not hold the cases that {folder.path} was trained and "
+            f"{dataset.spec.root} does not hold the cases that {folder.path} was trained and "
             "validated on. Give that dataset as data.root=FOLDER."
         )
     return Subject(folder, summary, segmenter, dataset)

@@ -9,7 +9,7 @@ import yaml
 
 from segexp.analysis.ablation import Ablation, Loss
 from segexp.analysis.filters import WHOLE_LAYER, similarity
-from segexp.analysis.flow import Gradients
+from segexp.analysis.gradients import Gradients
 from segexp.analysis.subject import Subject
 from segexp.models.anatomy import Layer
 from segexp.models.build import build_network, count_parameters, training_flops_per_slice
@@ -107,23 +107,22 @@ def suggest(
     return Suggestion(depths, fixed, obstacle)
 
 
-def confirming_sweep(
-    subject: Subject, suggestion: Suggestion, overrides: dict[str, Any], margin: float
-) -> str:
-    """A sweep file: the run as it is against each candidate. `overrides` repeat the run."""
+def confirming_sweep(subject: Subject, suggestion: Suggestion, margin: float) -> str:
+    """A sweep file: the run as it is, with every one of its settings, against each candidate."""
     variants: dict[str, Any] = {"unchanged": {}} | {
         one.name.removeprefix("model.").replace("=", "_"): {"model": one.changes}
         for one in suggestion.to_try
     }
-    if root := subject.dataset.reader.spec.root:
-        overrides = overrides | {"data.root": root}
+    settings = subject.segmenter.spec.model_dump(mode="json", exclude={"variant", "axes", "seed"})
+    settings["data"] = subject.dataset.spec.model_dump(mode="json", exclude={"fold"})
     sweep = {
         "question": "Is a slimmer network as good?",
         "axes": {"slimming": variants},
         "seeds": [0, 1, 2],
         "folds": [0 if subject.summary.fold == "all" else subject.summary.fold],
         "margin": margin,
-        "fixed": overrides | {"study": f"slimming-{subject.summary.key}"},
+        "tune": "none",
+        "fixed": settings | {"study": f"slimming-{subject.summary.key}"},
     }
     return yaml.safe_dump(sweep, sort_keys=False, allow_unicode=True)
 

@@ -74,6 +74,8 @@ def feature_maps(subject: Subject, image: Volume, index: int) -> dict[Layer, Fea
     segmenter, plan = subject.segmenter, subject.segmenter.plan
     slices = Grid.of(image, plan).images(image, plan)
     stack = slices[neighbours(np.array([index]), len(slices), plan.context)].flatten(1, 2)
+    if segmenter.network.normalises_per_image:  # it sees only patches, and may take nothing else
+        stack = _central_patch(stack, plan.patch_size)
     found: dict[Layer, FeatureMaps] = {}
 
     def look(layer: Layer, _module: object, _input: object, output: Tensor) -> None:
@@ -85,6 +87,12 @@ def feature_maps(subject: Subject, image: Volume, index: int) -> dict[Layer, Fea
                 hooks.enter_context(layer.module.register_forward_hook(partial(look, layer)))
         segmenter.network(as_input(stack.to(segmenter.hardware.device), plan))
     return found
+
+
+def _central_patch(images: Tensor, size: Sequence[int]) -> Tensor:
+    rows, columns = (wanted - side for wanted, side in zip(size, images.shape[-2:], strict=True))
+    margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+    return torch.nn.functional.pad(images, margins)  # a negative margin crops
 
 
 def _magnitudes(values: Tensor, shape: Sequence[int]) -> Tensor:

@@ -35,6 +35,8 @@ def measure_gradients(subject: Subject, batches: int | None = None) -> Gradients
     network, loss = copy.deepcopy(segmenter.network).train(), build_loss(segmenter.spec.loss)
     weights = {layer: network.get_parameter(f"{layer.name}.weight") for layer in subject.layers}
     weights = {layer: weight for layer, weight in weights.items() if weight.requires_grad}
+    if not weights:
+        return Gradients(0, {}, {})
 
     flows: dict[Layer, Flow] = {}
     samples: dict[Layer, list[np.ndarray]] = {layer: [] for layer in weights}

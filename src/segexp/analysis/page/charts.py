@@ -11,15 +11,8 @@ from segexp.analysis.disagreement import Disagreement
 from segexp.analysis.filters import similarity
 from segexp.analysis.findings import Findings
 from segexp.models.anatomy import Layer
-from segexp.reporting.plots.style import (
-    FAINT,
-    INK,
-    MUTED,
-    PALETTE,
-    new_figure,
-    series_style,
-    styled,
-)
+from segexp.reporting.plots.colours import FAINT, INK, MUTED, PALETTE
+from segexp.reporting.plots.style import new_figure, series_style, styled
 from segexp.training.callbacks.gradients import BIN_EDGES, NEAR_ZERO, by_level
 
 _MOST_TICKS = 32

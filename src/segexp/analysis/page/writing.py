@@ -3,15 +3,14 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
-from segexp.analysis import figures, mosaics, tables, wording
 from segexp.analysis.disagreement import Disagreement, compare_runs
-from segexp.analysis.findings import Findings, View, choose_view, examine, same_view
+from segexp.analysis.findings import Findings, choose_view, examine, same_view
+from segexp.analysis.page import charts, mosaics, tables, wording
 from segexp.analysis.subject import open_subject
 from segexp.analysis.suggestion import confirming_sweep
 from segexp.files import write_text
@@ -23,17 +22,13 @@ from segexp.reporting.page import SavingPage
 from segexp.reporting.plots.colours import PALETTE
 from segexp.reporting.plots.overlays import overlay, save_image, sheet
 from segexp.specs.analyze import AnalyzeSpec
-from segexp.specs.train import TrainSpec
 
 log = logging.getLogger(__name__)
 
 _CASES_SHOWN = 8
 
-# Gives the command-line overrides that repeat a run.
-OverridesFor = Callable[[TrainSpec], dict[str, Any]]
 
-
-def write_analysis(spec: AnalyzeSpec, overrides_for: OverridesFor) -> tuple[Path, list[str]]:
+def write_analysis(spec: AnalyzeSpec) -> tuple[Path, list[str]]:
     """Returns the page, and its main findings."""
     first = open_subject(spec.run, spec.data_root, spec.accelerator)
     view = choose_view(first, spec)
@@ -50,25 +45,25 @@ def write_analysis(spec: AnalyzeSpec, overrides_for: OverridesFor) -> tuple[Path
     with output.draft() as draft:
         write_record(draft / "options.json", spec)
         page = SavingPage(" against ".join(run.subject.title for run in runs), "Analysis", draft)
-        page.warnings(wording.caveats(runs))
+        page.warnings([*wording.caveats(runs), *wording.not_applicable(runs)])
         found = []
         if spec.other:
             log.info("Comparing the predictions ...")
             found.append(_add_disagreement(page, compare_runs(first, second)))
             page.section("What could be cut")
         for run in runs:
-            found += _add_suggestion(page, run, spec, overrides_for, folder)
-        _add_levels(page, runs, spec)
-        _add_gradients(page, runs)
-        _add_filters(page, runs)
-        _add_features(page, runs, view)
+            found += _add_suggestion(page, run, spec, folder)
+        if learning := [run for run in runs if run.gradients.flows]:
+            _add_levels(page, learning, spec)
+            _add_gradients(page, learning)
+        if filtering := [run for run in runs if run.features]:
+            _add_filters(page, filtering)
+            _add_features(page, filtering)
         page.write(draft / output.main_file)
-    return folder / output.main_file, found
+    return folder / output.main_file, found + list(wording.not_applicable(runs))
 
 
-def _add_suggestion(
-    page: SavingPage, run: Findings, spec: AnalyzeSpec, overrides_for: OverridesFor, folder: Path
-) -> list[str]:
+def _add_suggestion(page: SavingPage, run: Findings, spec: AnalyzeSpec, folder: Path) -> list[str]:
     subject, advice = run.subject, run.heading(wording.advice(run))
     page.lead(advice, wording.scope(run))
     caption = run.heading(wording.CANDIDATES.format(margin=spec.margin))
@@ -76,9 +71,7 @@ def _add_suggestion(
     if not run.suggestion.to_try:
         return [advice]
     name = f"{run.file_name('confirm')}.yaml"
-    overrides = overrides_for(subject.segmenter.spec)
-    sweep = confirming_sweep(subject, run.suggestion, overrides, spec.margin)
-    write_text(page.folder / name, sweep)
+    write_text(page.folder / name, confirming_sweep(subject, run.suggestion, spec.margin))
     command = shlex.join(["segexp", "train", "-m", f"sweeps={folder.absolute() / name}"])
     page.paragraph(wording.confirmation(run))
     page.code([command])
@@ -91,7 +84,7 @@ def _add_disagreement(page: SavingPage, found: Disagreement | None) -> str:
         page.paragraph(wording.NOTHING_SHARED)
         return wording.NOTHING_SHARED
     page.lead(finding := wording.difference(found), wording.difference_scope(found))
-    page.saved_figure("disagreement", figures.disagreement(found), wording.DISAGREEMENT)
+    page.saved_figure("disagreement", charts.disagreement(found), wording.DISAGREEMENT)
     for name, caption in wording.GROUPS.items():
         rows = found.by_case() if name == "case" else found.by(name)
         table = tables.table(caption, rows.to_dict("records"), _CASES_SHOWN)
@@ -111,17 +104,17 @@ def _add_levels(page: SavingPage, runs: Sequence[Findings], spec: AnalyzeSpec) -
         caption = run.heading(wording.LEVEL_TABLE if run.ablation.levels else wording.UNCUT_LEVELS)
         table = tables.table(caption, tables.levels(run))
         page.saved_table(run.file_name("levels"), table)
-    page.saved_figure("levels", figures.levels(runs), "Gradient flow by level.")
+    page.saved_figure("levels", charts.levels(runs), "Gradient flow by level.")
 
 
 def _add_gradients(page: SavingPage, runs: Sequence[Findings]) -> None:
     page.section("Gradient flow")
     page.paragraph(wording.GRADIENTS)
-    page.saved_figure("first_and_bottom", figures.first_and_bottom(runs), wording.FIRST_AND_BOTTOM)
-    page.saved_figure("histograms", figures.histograms(runs), wording.HISTOGRAMS)
+    page.saved_figure("first_and_bottom", charts.first_and_bottom(runs), wording.FIRST_AND_BOTTOM)
+    page.saved_figure("histograms", charts.histograms(runs), wording.HISTOGRAMS)
     for run in runs:
         if (recorded := run.subject.folder.gradients).exists():
-            figure = figures.recorded_levels(read_table(recorded))
+            figure = charts.recorded_levels(read_table(recorded))
             page.saved_figure(run.file_name("recorded"), figure, run.heading(wording.RECORDED))
         table = tables.table(run.heading("Gradients by layer."), tables.gradients(run))
         page.saved_table(run.file_name("gradients"), table)
@@ -132,7 +125,7 @@ def _add_filters(page: SavingPage, runs: Sequence[Findings]) -> None:
     page.section("Filters")
     page.paragraph(wording.FILTERS)
     for run, colour in zip(runs, PALETTE, strict=False):
-        figure, layers = figures.uniformity(run, colour), list(run.features)
+        figure, layers = charts.uniformity(run, colour), list(run.features)
         page.saved_figure(run.file_name("uniformity"), figure, run.heading(wording.UNIFORMITY))
         table = tables.table(run.heading(wording.FILTER_TABLE), list(tables.filters(run)))
         page.saved_table(run.file_name("filters"), table)
@@ -145,16 +138,19 @@ def _add_filters(page: SavingPage, runs: Sequence[Findings]) -> None:
         write_table(_csv(page, run, "responses"), tables.responses(run))
 
 
-def _add_features(page: SavingPage, runs: Sequence[Findings], view: View) -> None:
+def _add_features(page: SavingPage, runs: Sequence[Findings]) -> None:
     page.section("Feature maps and spectra")
     page.paragraph(wording.FEATURES)
+    first, view = runs[0], runs[0].view
     image, truth = view.scan.image.array[0, view.index], view.scan.truth[view.index]
-    segmenter = runs[0].subject.segmenter
+    segmenter = first.subject.segmenter
     pred = segmenter.predict_volume(view.scan.image)[view.index]
-    labels = {"image": 0 * truth, "reference": truth, runs[0].heading("prediction"): pred}
+    labels = {"image": 0 * truth, "reference": truth, first.heading("prediction"): pred}
     tiles = [(caption, overlay(image, one)) for caption, one in labels.items()]
-    picture = sheet([tiles], "", segmenter.plan.class_names)
-    page.image(_saved(page, "slice", picture), f"{view.case.name}, slice {view.index}.")
+    title = f"{view.case.name}, slice {view.index}"
+    page.image(
+        _saved(page, "slice", sheet([tiles], title, segmenter.plan.class_names)), f"{title}."
+    )
 
     def panel(run: Findings, layer: Layer) -> tuple[str, Path]:
         name = run.file_name(f"features/{layer.label}")

@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from segexp.analysis.disagreement import Exhibit
-from segexp.analysis.fourier import FeatureMaps, box_response, frequency_response, mean_response
+from segexp.analysis.spectra import FeatureMaps, box_response, frequency_response, mean_response
 from segexp.models.anatomy import Layer
+from segexp.reporting.plots.colours import INK
 from segexp.reporting.plots.overlays import around_structures, overlay, sheet
-from segexp.reporting.plots.style import INK
 
 SPECTRUM_DECIBELS = 60
 KERNELS_A_ROW, MOST_KERNELS = 14, 140
@@ -51,7 +51,7 @@ def gallery(exhibits: Sequence[Exhibit], title: str, classes: Sequence[str]) -> 
     columns = []
     for exhibit in exhibits:
         view = around_structures(*exhibit.labels.values())
-        captions = (f"{exhibit.case[-22:]}, {exhibit.index}", "run A", "run B")
+        captions = (f"{exhibit.case}, slice {exhibit.index}", "run A", "run B")
         tiles = (overlay(exhibit.image[view][0], one[view][0]) for one in exhibit.labels.values())
         columns.append(list(zip(captions, tiles, strict=True)))
     return sheet(list(zip(*columns, strict=True)), title, classes)

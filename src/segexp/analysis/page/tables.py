@@ -9,7 +9,7 @@ import pandas as pd
 from segexp.analysis.ablation import Loss
 from segexp.analysis.filters import WHOLE_LAYER, similarity
 from segexp.analysis.findings import Findings
-from segexp.analysis.fourier import RESPONSE_SIDE, box_response, frequencies, mean_response
+from segexp.analysis.spectra import RESPONSE_SIDE, box_response, frequencies, mean_response
 from segexp.reporting.table import BLANK, MINUS, Table, number
 from segexp.training.callbacks.gradients import BIN_EDGES, by_level, layer_record
 

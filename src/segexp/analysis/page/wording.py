@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from segexp.analysis.disagreement import Disagreement
 from segexp.analysis.findings import Findings
-from segexp.analysis.mosaics import MOST_KERNELS, SPECTRUM_DECIBELS
+from segexp.analysis.page.mosaics import MOST_KERNELS, SPECTRUM_DECIBELS
 from segexp.analysis.suggestion import STARVED_SHARE
 from segexp.reporting.table import counted, number
 from segexp.training.callbacks.gradients import NEAR_ZERO
 
 _FEW_CASES = 4
+_MOSTLY = 0.9
 
 CANDIDATES = (
     "Slimmer networks. Dice lost is what this run loses when it is cut down and not retrained; "
@@ -126,6 +127,26 @@ def caveats(runs: Sequence[Findings]) -> Iterator[str]:
             yield run.heading(f"Lost Dice rests on only {count}. cases=N measures more.")
 
 
+def not_applicable(runs: Sequence[Findings]) -> Iterator[str]:
+    """What cannot be measured on a network from elsewhere."""
+    for run in runs:
+        name = run.subject.segmenter.spec.model.architecture
+        if not run.subject.layers:
+            yield run.heading(
+                f"{name} has no 2D convolution with plain weights, so gradient flow, filters and "
+                "feature maps do not apply."
+            )
+        elif not run.features:
+            yield run.heading(
+                f"All convolutions of {name} are 1 x 1 or upsample, so filters and feature maps do "
+                "not apply."
+            )
+        elif (share := run.subject.convolution_share) < _MOSTLY:
+            yield run.heading(
+                f"Only convolutions are analysed, and they hold {share:.0%} of {name}'s weights."
+            )
+
+
 def difference(found: Disagreement) -> str:
     cases = found.by_case()
     a, b, between = (number(cases[key].mean(), 3) for key in ("dice_a", "dice_b", "agreement"))
@@ -142,7 +163,8 @@ def difference(found: Disagreement) -> str:
 
 def difference_scope(found: Disagreement) -> str:
     cases = counted(found.slices["case"].nunique(), "shared validation case")
+    classes = ", ".join(found.slices["class"].unique())
     return (
-        f"Means over {cases} and the classes {', '.join(found.classes)}. Two seeds of one network "
+        f"Means over {cases} and the classes {classes}. Two seeds of one network "
         "disagree too: compare with such a pair before crediting a difference to the design."
     )

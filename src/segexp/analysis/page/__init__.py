@@ -1,0 +1,1 @@
+"""An analysis as one page, with its tables and figures as files."""
