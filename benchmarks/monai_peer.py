@@ -21,7 +21,7 @@ from monai.networks.nets import DynUNet
 
 from segexp import UNet
 from segexp.data.dataset import open_dataset
-from segexp.inference.components import keep_largest_component
+from segexp.data.planning.components import keep_largest_component
 from segexp.specs.data import DataSpec
 
 KEYS = ("image", "label")

@@ -72,11 +72,11 @@ def start(options):
 
 def share(options):
     import torch
+    from segexp.training.graphs import GraphedStep
 
     from segexp.cli.compose import configure
     from segexp.hardware import Hardware
     from segexp.runs.job import prepare
-    from segexp.training.graphs import GraphedStep
     from segexp.training.losses import supervise
     from segexp.training.optim import build_optimisers
     from segexp.training.segmentation import Segmentation, SliceDataModule

@@ -7,7 +7,8 @@ defaults:
   - _self_
   - data: phantom
   - augment: default
-  - init: he_fan_out
+  - init: auto
+  - block: plain
   - downsampling: maxpool
   - upsampling: transposed
   - skip: none
@@ -16,12 +17,15 @@ defaults:
   - model: unet
   - loss: dice_ce
   - optim: muon
+  - callbacks: none
   - trainer: single
   - logger: wandb
   - experiment: null
   - override hydra/sweeper: study
   - override hydra/launcher: local
 
+init:
+  heads: prior
 data:
   foreground_share: 0.85
   context: 1

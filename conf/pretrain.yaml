@@ -3,6 +3,7 @@ defaults:
   - pretrain_defaults
   - _self_
   - init: he_fan_out
+  - block: plain
   - downsampling: maxpool
   - upsampling: transposed
   - skip: none
@@ -10,6 +11,7 @@ defaults:
   - stem: none
   - model: unet
   - optim: muon
+  - callbacks: none
   - trainer: single
   - logger: wandb
   - experiment/pretrain: null

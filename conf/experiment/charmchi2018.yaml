@@ -7,6 +7,8 @@ defaults:
   - override /model: charmchi_original
   - override /loss: dice
   - override /optim: charmchi
+init:
+  heads: scheme
 data:
   classes: [lv]
   spacing_mm: native
@@ -15,9 +17,10 @@ data:
   normalization: zscore
   batch_size: 16
   foreground_share: 0
+  rare_share: 0
   context: 0
 trainer:
-  max_epochs: ${if:${model.uniform_layers},200,100}  # section 4.5.1
+  max_epochs: ${segexp.if:${model.uniform_layers},200,100}  # section 4.5.1
 scoring:
   largest_component: false
   flips: false

@@ -6,13 +6,16 @@ defaults:
   - override /model: hidy_unet
   - override /loss: hidy_dice
   - override /optim: hidy_sgd
+init:
+  heads: scheme
 data:
-  train_patients: ${if:${equal:${data.name},synapse},12,null}  # other data keep all of theirs
+  train_patients: ${segexp.if:${segexp.equal:${data.name},synapse},12,null}  # other data keep all of theirs
   resize: 112
   patch_size: whole
   repeat_channels: 3
   batch_size: 24
   foreground_share: 0
+  rare_share: 0
   context: 0
 trainer:
   max_epochs: 150

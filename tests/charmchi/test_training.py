@@ -10,7 +10,6 @@ from segexp.models.layers import UniformConv2d
 from segexp.records.tables import read_table
 from segexp.runs.job import prepare
 from segexp.runs.run import run
-from segexp.tracking.tracker import Tracker
 
 SHORT = ("trainer.max_steps=12", "data.batch_size=2")
 
@@ -50,11 +49,15 @@ def test_fixed_layers_survive_weight_decay_and_a_resume(tiny, optim):
 
 def test_recording_gradients_changes_no_weight_and_resumes(tiny, monkeypatch):
     logged = []
-    monkeypatch.setattr(Tracker, "log", lambda _, *sent: logged.append(sent))
-    options = (*tiny, *SHORT, "model.dropout=0.1")
+    monkeypatch.setattr(
+        "segexp.training.callbacks.gradients.log_histograms",
+        lambda _, sent, step: logged.append(sent),
+    )
+    options = (*tiny, *SHORT, "model.dropout=0.1", "init.heads=scheme", "logger=csv")
     plain = segexp.fit(*options, "output_dir=plain")
     whole = segexp.fit(*options, "trainer.record_gradients=true", "output_dir=whole")
-    values, histograms = [sent for sent in logged if len(sent) == 2][-1]
+    (mirror,) = whole.path.rglob("metrics.csv")
+    values, histograms = read_table(mirror).ffill().iloc[-1], logged[-1]
     resumed = train_in_two_sittings(*options, "trainer.record_gradients=true")
 
     torch.testing.assert_close(weights(whole), weights(plain), rtol=0, atol=0)

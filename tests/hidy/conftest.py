@@ -57,4 +57,4 @@ def protocol(tmp_path_factory):
 def no_figures(monkeypatch):
     """They take longer to draw than these runs take to train."""
     monkeypatch.setattr("segexp.runs.results._draw", lambda *_: None)
-    monkeypatch.setattr("segexp.runs.pretraining_run.draw_accuracy", lambda *_: None)
+    monkeypatch.setattr("segexp.runs.tasks.classification.draw_accuracy", lambda *_: None)

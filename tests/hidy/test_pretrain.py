@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 import segexp.cli.pretraining  # noqa: F401  (registers the config's defaults)
 from segexp import pretrain
 from segexp.cli.compose import compose_values, configure
-from segexp.data.photos.datamodule import PhotoBatches
+from segexp.data.modules.photos import training_batch, validation_batch
 from segexp.records.checkpoint import network_weights, read_checkpoint
 from segexp.records.folders import RunFolder
 from segexp.records.tables import read_table
 from segexp.runs.pretrained import read_kept
 from segexp.runs.pretraining import prepare
-from segexp.runs.pretraining_run import run
+from segexp.runs.run import run
 from segexp.specs.pretrain import PretrainSpec
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -47,7 +47,7 @@ def test_recorded_accuracy_is_that_of_the_kept_weights(pretraining, quick_pretra
     network = job.build_network().eval()
     network.load_state_dict(network_weights(read_checkpoint(pretraining.checkpoint)))
     network.encoder.load_state_dict(load_file(file))
-    kept, (images, labels) = read_kept(file), PhotoBatches(job).validation(range(40))
+    kept, (images, labels) = read_kept(file), validation_batch(job.photos.val, job.size, range(40))
     inputs = (images / 255 - torch.tensor(kept.input_mean)) / torch.tensor(kept.input_std)
     hits = (network(inputs.permute(0, 3, 1, 2)).topk(5).indices == labels[:, None]).numpy()
     assert (kept.top1, kept.top5) == pytest.approx((hits[:, 0].sum() / 40, hits.sum() / 40))
@@ -55,12 +55,12 @@ def test_recorded_accuracy_is_that_of_the_kept_weights(pretraining, quick_pretra
 
 def test_ranks_share_out_the_same_batches(quick_pretraining):
     job = prepare(spec_of(*quick_pretraining))
-    whole, ranks = PhotoBatches(job), [PhotoBatches(job, rank, 4) for rank in range(4)]
-    images = whole.training(9)[0]
-    assert all(torch.equal(one.training(9)[0], images[r::4]) for r, one in enumerate(ranks))
-    parts = [part for one in ranks for part in one.validation_parts()]
-    assert sorted(index for part in parts for index in part) == list(range(40))
-    second_epoch = torch.cat([whole.training(step)[1] for step in range(8, 16)])
+
+    def batch(step, share=slice(None)):
+        return training_batch(job.photos.train, job.spec.data, job.size, 0, share, step)
+
+    assert all(torch.equal(batch(9, slice(r, None, 4))[0], batch(9)[0][r::4]) for r in range(4))
+    second_epoch = torch.cat([batch(step)[1] for step in range(8, 16)])
     assert second_epoch.bincount().tolist() == [16] * 8
 
 

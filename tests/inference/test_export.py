@@ -21,7 +21,7 @@ def test_the_file_reproduces_a_prediction_and_a_wrong_one_is_not_written(
     assert export.main([f"run={trained_run.path}", "output=models/net.onnx"]) == 0
     out, errors = capfd.readouterr()
     assert (out.count("\n"), errors) == (1, "")
-    (path,) = Path("models").iterdir()
+    (path,) = Path("models").glob("*.onnx*")
     assert str(Path(segexp.__file__).parent).encode() not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     assert session.get_inputs()[0].shape[2:] == ["rows", "columns"]

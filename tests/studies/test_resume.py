@@ -97,8 +97,11 @@ def test_sigterm_saves_and_wandb_goes_on_under_the_same_id(restless, undisturbed
     assert (len(logged), len(set(logged))) == (2, 1)
 
 
-def test_a_full_disk_and_a_damaged_checkpoint_are_named_and_nothing_is_lost(restless, monkeypatch):
+def test_a_full_disk_and_a_damaged_checkpoint_are_named_and_nothing_is_lost(
+    restless, undisturbed, weights, monkeypatch
+):
     job, write = prepare(configure(*restless)), Path.write_bytes
+    handler = signal.getsignal(signal.SIGINT)  # ignored, under nohup
 
     def fill_up(path, content):
         if path.suffix == ".ckpt" and steps_saved(job.folder) == 2:
@@ -110,13 +113,14 @@ def test_a_full_disk_and_a_damaged_checkpoint_are_named_and_nothing_is_lost(rest
     with pytest.raises(UserError, match=r"last\.ckpt: No space left"):
         run(job)
     assert steps_saved(job.folder) == 2
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
     damaged = job.folder.checkpoint.read_bytes()[:-500]
     write(job.folder.checkpoint, damaged)
-    with pytest.raises(UserError, match=r"last\.ckpt is damaged"):
-        run(job)
-    assert job.folder.checkpoint.read_bytes() == damaged
+    monkeypatch.setattr(Path, "write_bytes", write)
+    run(job)
+    assert job.folder.checkpoint.with_suffix(".ckpt.damaged").read_bytes() == damaged
+    assert_same_run(job.folder, undisturbed, weights)
 
 
 def is_alive(pid):

@@ -8,13 +8,16 @@ import torch
 import segexp
 from segexp.cli.compose import configure
 from segexp.data.augment import Augmenter
-from segexp.data.batches import ResidentWindows
+from segexp.data.batches import PatchSampler, ResidentWindows, Slices
+from segexp.data.cache import cached_cases
+from segexp.data.modules import segmentation
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.tables import read_table
+from segexp.runs import fitting
 from segexp.runs.job import prepare
-from segexp.training import segmentation
+from segexp.runs.tasks.segmentation import SegmentationTask
+from segexp.training import graph_strategy
 from segexp.training.callbacks.checkpoints import Checkpointer
-from segexp.training.losses import build_loss, supervise
 from segexp.training.muon import Muon
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -24,20 +27,41 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def test_a_step_never_reads_a_value_back_from_the_device(tiny, augment):
     """Meta tensors hold no values, so `.item()` or a data-dependent shape raises."""
     job, meta = prepare(configure(*tiny, f"augment={augment}")), torch.device("meta")
-    data = segmentation.SliceDataModule(job)
-    data.pinned, data.augmenter = False, Augmenter(job.spec.augment, job.dataset.plan, meta)
-    data.windows = ResidentWindows(data.slices, data.augmenter.window_size, meta)
-    network = job.build_network().to(meta, memory_format=torch.channels_last)
-    kernels = [parameter for parameter in network.parameters() if parameter.ndim == 4]
-    group = {"params": kernels, "lr": torch.zeros((), device=meta), "weight_decay": 0.1}
-
-    images, targets = data.materialise(*(part.to(meta) for part in data.batch(0)))
-    supervise(build_loss(job.spec.loss), network.outputs(images), targets).backward()
-    optimiser = Muon([group], momentum=0.95)
+    plan = job.dataset.plan
+    slices = Slices(cached_cases(job.dataset, job.dataset.cases("train")))
+    augmenter = Augmenter(job.spec.augment, plan, meta)
+    windows = ResidentWindows(slices, augmenter.window_size, meta)
+    places = windows.on_host(PatchSampler(slices, plan, 4, 0.5, 0).places(0)).to(meta)
+    images, targets = augmenter(windows.on_device(places), augmenter.draw(0, 0, 4).to(meta))
+    module = SegmentationTask(job).build_module().to(meta)
+    module.batch_loss({"image": images, "label": targets, "target": targets}).backward()
+    kernels = [parameter for parameter in module.parameters() if parameter.ndim == 4]
+    optimiser = Muon([{"params": kernels, "weight_decay": 0.1}], torch.zeros((), device=meta))
     optimiser.step()
-
     assert len(optimiser.state) == len(kernels)
-    assert all(parameter.grad.is_meta for parameter in network.parameters())
+    assert all(parameter.grad.is_meta for parameter in module.parameters())
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [(), ("optim=sgd", "trainer.gradient_clip_val=0.1", "callbacks=ema", "model.dropout=0.1")],
+)
+def test_the_step_that_a_graph_captures_is_lightnings_own(tiny, monkeypatch, choices):
+    """All of the graph's strategy but the capture itself, on the CPU."""
+    options = (*tiny, *choices, "trainer.max_steps=12", "trainer.precision=fp32")
+    usual = segexp.fit(*options, "output_dir=usual")
+    monkeypatch.setattr(graph_strategy, "GraphedStep", lambda step, device: step)
+    monkeypatch.setattr(fitting, "choose_strategy", lambda *_: graph_strategy.CudaGraphStrategy())
+    replayed = segexp.fit(*options, "trainer.record_gradients=true", "output_dir=replayed")
+    assert losses(replayed) == pytest.approx(losses(usual), rel=1e-3)
+    ours, theirs = (read_checkpoint(run.checkpoint) for run in (replayed, usual))
+    assert ours["global_step"] == 12
+    assert type(ours["optimizer_states"][0]["param_groups"][0]["lr"]) is float
+    head = "network.head.conv.weight"
+    torch.testing.assert_close(
+        ours["state_dict"][head], theirs["state_dict"][head], atol=5e-3, rtol=0
+    )
+    assert read_table(replayed.gradients)["gradient_rms"].iloc[-1] > 0
 
 
 def on_gpu(tiny, name, *overrides):
@@ -80,7 +104,7 @@ def test_a_run_stopped_on_a_gpu_resumes_anywhere(tiny, monkeypatch, resumed_on):
     save = Checkpointer.on_train_batch_end
 
     def stop_midway(self, trainer, module, *rest):
-        self.received = signal.SIGTERM if module.progress.steps_done == 15 else 0
+        self.received = signal.SIGTERM if trainer.global_step == 15 else 0
         save(self, trainer, module, *rest)
 
     with monkeypatch.context() as patched, pytest.raises(SystemExit):

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from monai.losses import DiceCELoss, DiceLoss
 
 from segexp import UNet
-from segexp.specs.train import LossSpec, OptimSpec, TrainSpec
+from segexp.specs.train import LossSpec, OptimSpec
 from segexp.training.losses import build_loss, supervise
 from segexp.training.muon import Muon, orthogonalising_factors
-from segexp.training.optim import build_optimisers, learning_rate
+from segexp.training.optim import build_optimizer, learning_rate
 
 BATCH_DICE = {"softmax": True, "to_onehot_y": True, "batch": True, "include_background": False}
 
@@ -50,7 +50,7 @@ def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape):
     kernel = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
     matrix = kernel.detach().flatten(1).clone().requires_grad_()
     start = matrix.detach().clone()
-    ours = Muon([{"params": [kernel], "lr": torch.tensor(0.01), "weight_decay": 0.1}], 0.95)
+    ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01)
     theirs = torch.optim.Muon([matrix], 0.01, 0.1, 0.95, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         kernel.grad = torch.randn_like(kernel)
@@ -74,10 +74,21 @@ def test_muons_updates_are_bounded_however_degenerate_the_gradient(rank, scale):
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "muon"])
 def test_each_parameter_has_one_optimiser(name):
     network = UNet(depth=2, channels=4)
-    optimisers = build_optimisers(TrainSpec(optim=OptimSpec(name=name)), network)
-    held = [id(p) for o in optimisers for group in o.param_groups for p in group["params"]]
+    optimizer = build_optimizer(OptimSpec(name=name), network, network.logit_layers())
+    held = [id(p) for group in optimizer.param_groups for p in group["params"]]
     assert sorted(held) == sorted(map(id, network.parameters()))
-    assert any(isinstance(optimiser, Muon) for optimiser in optimisers) == (name == "muon")
+    assert isinstance(optimizer, Muon) == (name == "muon")
+
+
+def test_muon_leaves_the_other_parameters_to_adamw():
+    ours, theirs = (torch.ones(5, requires_grad=True) for _ in range(2))
+    muon = Muon([{"params": [ours], "orthogonal": False, "weight_decay": 0.1}], 0.01)
+    adamw = torch.optim.AdamW([theirs], 0.01, (0.9, 0.99), weight_decay=0.1)
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(5)
+        muon.step()
+        adamw.step()
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import yaml
 
 import segexp
 from segexp.cli.compose import configure
+from segexp.records.formats import FORMAT_VERSION
 from segexp.records.tables import read_table
 from segexp.runs import run as running
 from segexp.runs.job import prepare
+from segexp.runs.trial import first_batches
 from segexp.specs.train import TrainSpec
-from segexp.training.segmentation import SliceDataModule
 
 CASE_COLUMNS = """case patient split class dice iou hd_mm hd95_mm assd_mm nsd
     volume_pred_ml volume_true_ml empty"""
@@ -29,7 +30,7 @@ def key(*overrides):
 
 def test_the_folder_holds_the_whole_record(trained_run):
     summary = json.loads(trained_run.summary.read_text())
-    assert (summary["format_version"], summary["status"]) == (1, "finished")
+    assert (summary["format_version"], summary["status"]) == (FORMAT_VERSION, "finished")
     assert trained_run.path.name == f"fold0-seed0-{summary['key']}"
     assert min(summary[name] for name in ("train_seconds", "train_flops", "slices_per_second")) > 0
 
@@ -66,12 +67,10 @@ def test_seed_zero_repeats_exactly_and_another_seed_does_not(tiny):
 
 def test_variants_of_one_seed_see_the_same_batches(tiny):
     def batch(*overrides):
-        data = SliceDataModule(prepare(configure(*tiny, *overrides)))
-        data.place_on(torch.device("cpu"))
-        return data.materialise(*data.batch(7))
+        return next(first_batches(prepare(configure(*tiny, *overrides))))
 
     torch.testing.assert_close(batch(), batch("skip=repeat", "init=glorot"), rtol=0, atol=0)
-    assert not torch.equal(batch()[0], batch("seed=1")[0])
+    assert not torch.equal(batch()["image"], batch("seed=1")["image"])
 
 
 def test_the_key_follows_what_decides_the_weights(tiny, small_acdc, tmp_path):
@@ -91,7 +90,7 @@ def test_scoring_the_test_split_later_retrains_nothing(tiny, monkeypatch):
     run = segexp.fit(*tiny, "trainer.max_steps=5")
     before = run.checkpoint.read_bytes()
     assert set(run.read_summary().scores) == {"val"}
-    monkeypatch.setattr(running, "SliceDataModule", None)
+    monkeypatch.setattr(running, "fit", pytest.fail)
     assert segexp.fit(*tiny, "trainer.max_steps=5", "test=true") == run
     assert set(run.read_summary().scores) == {"val", "test"}
     assert run.checkpoint.read_bytes() == before
@@ -99,5 +98,5 @@ def test_scoring_the_test_split_later_retrains_nothing(tiny, monkeypatch):
 
 def test_an_epoch_is_one_pass_and_max_steps_wins(tiny):
     job = prepare(configure(*tiny, "trainer.max_epochs=3", "data.batch_size=1"))
-    assert job.steps == 3 * len(SliceDataModule(job).slices)
+    assert job.steps == 3 * job.dataset.slice_count("train")
     assert prepare(configure(*tiny, "trainer.max_epochs=3", "trainer.max_steps=7")).steps == 7

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,33 +14,63 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from segexp.cli.verb import described_options, load_env
+from segexp.cli.verb import described_options, env_file
 from segexp.errors import UserError, unknown_name
 from segexp.files import bundled
-from segexp.specs.base import Spec
+from segexp.plugins import is_plugin
+from segexp.specs.base import Spec, instead_of_target
 from segexp.specs.naming import plain_values, quote_text, with_names
+from segexp.specs.presets import default_option
 from segexp.specs.train import TrainSpec
 
 if TYPE_CHECKING:
     from segexp.records.folders import RunFolder
 
 CONF = bundled("conf")
+_TAKE_PLUGINS = (
+    *("model", "block", "stem", "downsampling", "upsampling", "skip", "lateral"),
+    *("loss", "optim", "augment", "callbacks", "data"),
+)
+_RESOLVERS: dict[str, Callable[..., Any]] = {
+    "if": lambda test, then, otherwise: then if test else otherwise,
+    "equal": lambda first, second: first == second,
+    "is_plugin": is_plugin,
+}
 _EXTRAS = {"submitit_slurm": "slurm", "optuna": "search"}
 
 
 def register_defaults(name: str, kind: type[Spec]) -> None:
     """A spec's defaults are the base of its config, so that each is stated once."""
-    ConfigStore.instance().store(name, kind().model_dump(mode="json"))
+    defaults = OmegaConf.create(kind().model_dump(mode="json"))
+    for group in defaults.values():
+        if OmegaConf.is_dict(group) and "options" in group:
+            OmegaConf.set_struct(group.options, False)  # so that a new key needs no `+`
+    ConfigStore.instance().store(name, defaults)
+
+
+def register_plugins(overrides: Iterable[str]) -> None:
+    """Make `loss=module:Class` an option of its group, as if a YAML file had named it."""
+    for override in overrides:
+        key, _, values = override.lstrip("+").partition("=")
+        group, _, field = key.partition(".")
+        if field == "_target_":
+            raise UserError(instead_of_target(group, values))
+        for name in re.findall(r"[\w.]+:[\w.]+", values) if key in _TAKE_PLUGINS else ():
+            # In the other groups, the recipe's values stay: the rate, or the other augmentations.
+            base = [default_option(key), "_self_"] if key in ("optim", "augment") else []
+            node = {"defaults": base, "architecture" if key == "model" else "name": name}
+            ConfigStore.instance().store(name, node, group=key)
 
 
 register_defaults("train_defaults", TrainSpec)
-OmegaConf.register_new_resolver("if", lambda test, then, otherwise: then if test else otherwise)
-OmegaConf.register_new_resolver("equal", lambda first, second: first == second)
+for _name, _resolver in _RESOLVERS.items():
+    OmegaConf.register_new_resolver(f"segexp.{_name}", _resolver, replace=True)
 
 
 def compose_values(
     config_name: str, overrides: Sequence[str], config_dir: str | Path | None = None
 ) -> dict[str, Any]:
+    register_plugins(overrides)
     quoted = list(map(quote_text, overrides))
     if config_dir:
         folder = QuotedString(f"file://{Path(config_dir).absolute()}", Quote.single).with_quotes()
@@ -51,18 +81,27 @@ def compose_values(
 
 def configure(*overrides: str, config_dir: str | Path | None = None) -> TrainSpec:
     """The spec that `segexp train` would make of these arguments."""
-    return TrainSpec.parse(with_names(compose_values("config", overrides, config_dir), overrides))
+    return single_run(compose_values("config", overrides, config_dir), overrides)
+
+
+def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
+    """In a study, the U-Net's options may be meant for another variant. Here they are mistakes."""
+    spec = TrainSpec.parse(with_names(values, overrides))
+    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+    if idle := sorted(typed.intersection(spec.unused_options())):
+        raise UserError(f"'{idle[0]}' has no effect on {spec.model.architecture}. Leave it out.")
+    return spec
 
 
 def fit(*overrides: str, config_dir: str | Path | None = None) -> "RunFolder":
     """Train from Python, as `fit("data=acdc", "data.root=ACDC", "skip=repeat")`."""
-    load_env()
-    spec = configure(*overrides, config_dir=config_dir)
-    from segexp.runs.job import prepare
-    from segexp.runs.run import run
+    with env_file():
+        spec = configure(*overrides, config_dir=config_dir)
+        from segexp.runs.job import prepare
+        from segexp.runs.run import run
 
-    job = prepare(spec)
-    run(job)
+        job = prepare(spec)
+        run(job)
     return job.folder
 
 

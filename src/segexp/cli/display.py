@@ -10,12 +10,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from segexp.records.formats import SplitScores, Summary
+from segexp.reporting.outcomes import LEARNED_NOTHING, outcome
 from segexp.specs.data import Plan
 
 SYNTHETIC = "The data are synthetic: these scores say nothing about real scans."
 NO_SPACING = "These files hold no voxel spacing, so values in mm and mL are blank."
 
 _COLUMNS = {"dice": "Dice", "iou": "IoU", "hd95_mm": "HD95 mm", "assd_mm": "ASSD mm", "nsd": "NSD"}
+_PICTURE_COLUMNS = {"dice": "Dice", "iou": "IoU", "hd95_px": "HD95 px", "assd_px": "ASSD px"}
 _LOG_LINES = 10
 
 
@@ -30,12 +32,14 @@ def describe_plan(plan: Plan) -> str:
     else:
         grid = f"at {plan.spacing_mm:g} mm" if plan.spacing_mm else "at their own pixel size"
     crop = ", cropped or padded to {} x {}".format(*plan.crop) if plan.crop else ""
+    ignored = "" if plan.ignore_label is None else f"; id {plan.ignore_label} is ignored"
     intensities = [
         "window {:g} to {:g}".format(*one.window_hu) if one.window_hu else one.method
         for one in plan.intensity
     ]
     return (
-        f"Classes: {', '.join(plan.class_names)}. Slices: {plan.slice_axis}, {grid}{crop}. "
+        f"Classes: {', '.join(plan.scored_names)}{ignored}. "
+        f"Slices: {plan.slice_axis}, {grid}{crop}. "
         f"Patch: {plan.patch_size[0]} x {plan.patch_size[1]}. Intensity: {', '.join(intensities)}."
     )
 
@@ -72,16 +76,20 @@ def progress_bar() -> Iterator[Callable[[int, int, float], None]]:
 def print_scores(title: str, scores: SplitScores) -> None:
     table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", padding=(0, 1, 0, 0))
     table.add_column("Class", no_wrap=True)
-    for heading in (*_COLUMNS.values(), "Missed", "False alarms"):
+    in_pixels = any("hd95_px" in values for values in scores.per_class.values())
+    columns = _PICTURE_COLUMNS if in_pixels else _COLUMNS
+    for heading in (*columns.values(), "Missed", "False alarms"):
         table.add_column(heading, justify="right")
     for name, values in scores.per_class.items():
         counts = [f"{values[count]:.0f}" for count in ("misses", "false_alarms")]
-        table.add_row(name, *(["absent"] if values["dice"] is None else _cells(values) + counts))
-    means = {metric: getattr(scores, f"mean_{metric}") for metric in _COLUMNS}
-    table.add_row("mean", *_cells(means), style="bold")
+        table.add_row(
+            name, *(["absent"] if values["dice"] is None else _cells(values, columns) + counts)
+        )
+    means = {metric: getattr(scores, f"mean_{metric}", None) for metric in columns}
+    table.add_row("mean", *_cells(means, columns), style="bold")
     terminal = console()
     terminal.print(table)
-    if scores.mean_dice is not None and scores.mean_hd95_mm is None:
+    if scores.mean_dice is not None and scores.mean_hd95_mm is None and not in_pixels:
         terminal.print(NO_SPACING)
     if scores.never_predicted:
         terminal.print(f"Never predicted: {', '.join(scores.never_predicted)}.")
@@ -115,6 +123,7 @@ def print_summary(summary: Summary) -> None:
         "The run collapsed: its output is constant. Try more steps, or a lower optim.lr.": (
             summary.status == "collapsed"
         ),
+        LEARNED_NOTHING: outcome(summary) == "learned nothing",
         "The run diverged: its loss blew up. Try a lower optim.lr.": summary.status == "diverged",
     }
     for note, applies in notes.items():
@@ -122,8 +131,8 @@ def print_summary(summary: Summary) -> None:
             terminal.print(note)
 
 
-def _cells(values: Mapping[str, float | None]) -> list[str]:
+def _cells(values: Mapping[str, float | None], columns: Mapping[str, str]) -> list[str]:
     return [
-        "" if (value := values[metric]) is None else f"{value:.{2 if 'mm' in metric else 4}f}"
-        for metric in _COLUMNS
+        "" if (value := values[metric]) is None else f"{value:.{2 if '_' in metric else 4}f}"
+        for metric in columns
     ]

@@ -17,7 +17,7 @@ from segexp.specs.naming import plain_values, with_names
 from segexp.specs.pretrain import SEGMENTATION_ONLY, PretrainSpec
 
 if TYPE_CHECKING:
-    from segexp.runs.pretraining_run import PretrainingSummary
+    from segexp.runs.tasks.classification import PretrainingSummary
 
 register_defaults("pretrain_defaults", PretrainSpec)
 
@@ -49,7 +49,7 @@ def _pretrain(config: DictConfig) -> str:
         f"{len(photos.classes):,} classes, {len(photos.train):,} training and "
         f"{len(photos.val):,} validation images, at {job.size} x {job.size}."
     )
-    from segexp.runs.pretraining_run import run
+    from segexp.runs.run import run
 
     with progress_bar() as show:
         summary = run(job, show)

@@ -1,23 +1,22 @@
 """`train` on the command line, through Hydra's own entry point and flags."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
-from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from segexp.cli.compose import CONF, explaining_mistakes
+from segexp.cli.compose import CONF, explaining_mistakes, register_plugins, single_run
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
+from segexp.cli.verb import environment
 from segexp.errors import UserError
 from segexp.records.formats import Summary
 from segexp.specs.base import Spec
-from segexp.specs.naming import plain_values, quote_text, with_names
+from segexp.specs.naming import plain_values, quote_text
 from segexp.specs.train import TrainSpec
 
 CRASHED_RUN, FAILED_RUN = 1, 3  # the second has collapsed or diverged
@@ -93,18 +92,19 @@ def run_hydra(
                 raise
             mistakes.append(error)
 
-    with (
-        explaining_mistakes(kind),
-        patch.object(sys, "argv", argv),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-    ):
-        hydra.main(str(CONF), config_name, version_base="1.3")(quiet_task)()
+    register_plugins(overrides)
+    earlier, sys.argv = sys.argv, argv
+    try:
+        with explaining_mistakes(kind), environment({"HYDRA_FULL_ERROR": "1"}):
+            hydra.main(str(CONF), config_name, version_base="1.3")(quiet_task)()
+    finally:
+        sys.argv = earlier
     if mistakes:
         raise mistakes[0]
 
 
 def spec_of(config: DictConfig) -> TrainSpec:
-    return TrainSpec.parse(with_names(plain_values(config), HydraConfig.get().overrides.task))
+    return single_run(plain_values(config), HydraConfig.get().overrides.task)
 
 
 def train_one(spec: TrainSpec) -> Summary:
@@ -114,8 +114,12 @@ def train_one(spec: TrainSpec) -> Summary:
     dataset, terminal = job.dataset, console()
     sizes = ", ".join(f"{len(names)} {split}" for split, names in dataset.split.patients.items())
     kind = " (synthetic)" if dataset.plan.synthetic else ""
-    terminal.print(f"Data: {spec.data.name}{kind}. Patients: {sizes}.")
+    terminal.print(f"Data: {dataset.name}{kind}. Patients: {sizes}.")
     terminal.print(describe_plan(dataset.plan))
+    for note in dataset.notes:
+        terminal.print(f"Note: {note}")
+    if job.unused_options:
+        terminal.print(f"These apply to the U-Net alone: {', '.join(job.unused_options)}.")
     from segexp.runs.run import run
 
     with progress_bar() as show:

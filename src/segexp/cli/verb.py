@@ -5,11 +5,13 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from segexp.allocator import keep_freed_memory
 from segexp.errors import UserError, unknown_name
 
 if TYPE_CHECKING:
@@ -32,9 +34,11 @@ def command(main: Callable[[list[str]], int]) -> Command:
         _show_messages()
         if arguments is None:  # the process is ours
             _collect_garbage_rarely()
+            keep_freed_memory()
+            sys.path.append(str(Path.cwd()))  # for the user's own modules, as under `python -m`
         try:
-            load_env()
-            code = main(list(sys.argv[1:] if arguments is None else arguments))
+            with env_file():
+                code = main(list(sys.argv[1:] if arguments is None else arguments))
             sys.stdout.flush()
             return code
         except BrokenPipeError:  # as with `| head`; Python would flush into it again on exit
@@ -50,8 +54,10 @@ def command(main: Callable[[list[str]], int]) -> Command:
     return guarded
 
 
-def load_env() -> None:
+@contextmanager
+def env_file() -> Iterator[None]:
     """The working folder's `.env`. Names may be in any case; variables already set win."""
+    values: dict[str, str | None] = {}
     if (path := Path(".env")).is_file():
         from dotenv import dotenv_values
 
@@ -59,9 +65,23 @@ def load_env() -> None:
             values = dotenv_values(path, encoding="utf-8-sig")
         except UnicodeError as error:
             raise UserError(f"{path.absolute()} is not UTF-8 text. Save it as UTF-8.") from error
-        for name, value in values.items():
-            if value:
-                os.environ.setdefault(name.upper(), value)
+    new = {name.upper(): v for name, v in values.items() if v and name.upper() not in os.environ}
+    with environment(new):
+        yield
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def wants_help(arguments: Sequence[str]) -> bool:

@@ -112,7 +112,7 @@ def _preprocessing(member: Member) -> list[str]:
         )
     if plan.repeat_channels > 1:
         steps.append(f"Repeat the whole stack of channels {plan.repeat_channels} times.")
-    if member.network.normalises_per_image:
+    if member.network.needs_sliding_window():
         steps.append(f"Predict in half-overlapping tiles of {list(plan.patch_size)} pixels.")
     return steps
 

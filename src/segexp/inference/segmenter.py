@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from segexp.data.grid import Grid, as_input, neighbours
-from segexp.data.scans import read_image
+from segexp.data.labels import LabelScheme
+from segexp.data.planning.components import keep_structures
 from segexp.errors import UserError
 from segexp.hardware import Hardware
-from segexp.inference.components import keep_structures
-from segexp.inference.domain import conformed_frames
+from segexp.inference.domain import read_frames
 from segexp.inference.folding import folded
 from segexp.models.network import Network
 from segexp.records.predictions import SegmenterRecord
@@ -43,12 +43,19 @@ class Member:
 
 
 class Segmenter:
-    def __init__(self, members: Sequence[Member], hardware: Hardware, scoring: ScoringSpec) -> None:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        hardware: Hardware,
+        scoring: ScoringSpec,
+        check_intensities: bool = True,
+    ) -> None:
+        self.check_intensities = check_intensities
         self.members, self.hardware, self.scoring = members, hardware, scoring
         self.plan, self.spec, self.network = members[0].plan, members[0].spec, members[0].network
         self._networks = [member.network for member in members]
-        self._tiles = [network.normalises_per_image for network in self._networks]
-        self.largest_component = scoring.keeps_largest_component(self.plan)
+        self._tiles = [network.needs_sliding_window() for network in self._networks]
+        self.largest_component = all(scoring.keeps_largest_component(m.plan) for m in members)
         if scoring.flips and not all(m.spec.augment.mirrors(m.plan) for m in members):
             raise UserError(
                 "Test-time flips need a run that trained with flips; without them it would mistake "
@@ -58,7 +65,9 @@ class Segmenter:
 
     def freeze(self) -> Self:
         """From now on use faster copies of the networks, which further training leaves alone."""
-        self._networks = [self.hardware.place(folded(member.network)) for member in self.members]
+        self._networks = [
+            folded(member.network).place(self.hardware.device) for member in self.members
+        ]
         return self
 
     def record(self) -> SegmenterRecord:
@@ -73,7 +82,7 @@ class Segmenter:
 
     def read(self, paths: Sequence[Path]) -> list[Volume]:
         """A scan's frames, each sliced as in training. `paths` are one file, or one per channel."""
-        return conformed_frames(read_image(paths, self.plan.headerless_axes), self.plan)
+        return read_frames(paths, self.plan, self.check_intensities)
 
     def predict(self, path: str | Path, *other_channels: str | Path) -> np.ndarray:
         """A scan's label map, under the dataset's ids and with the axes of its file."""
@@ -87,15 +96,15 @@ class Segmenter:
 
     @torch.inference_mode()
     def predict_unfiltered(self, image: Volume, watch: Watcher | None = None) -> np.ndarray:
-        grid, device = Grid.of(image, self.plan), self.hardware.device
-        slices = grid.images(image, self.plan).to(device)
+        inputs, device = self._inputs(image), self.hardware.device
+        grid, slices = inputs[0]
         labels = np.empty(image.shape, np.uint8)
         # A few slices at a time, so that a whole volume of probabilities is never held.
         pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
         chunk = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
         for start in range(0, len(slices), chunk):
             part = slice(start, min(start + chunk, len(slices)))
-            probabilities = self._probabilities(slices, np.arange(part.start, part.stop))
+            probabilities = self._probabilities(inputs, np.arange(part.start, part.stop))
             labels[part] = grid.native_labels(probabilities).cpu().numpy()
             if watch:
                 watch(part, probabilities)
@@ -105,18 +114,30 @@ class Segmenter:
         return keep_structures(labels, self.plan) if self.largest_component else labels
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
-        ids = [0, *self.plan.classes]
-        if ids == list(range(len(ids))):
-            return indices
-        return np.array(ids, np.min_scalar_type(max(ids)))[indices]
+        return LabelScheme.of(self.plan).ids(indices)
 
-    def _probabilities(self, slices: Tensor, wanted: np.ndarray) -> Tensor:
+    def _inputs(self, image: Volume) -> list[tuple[Grid, Tensor]]:
+        """Each member's slices. Plans follow from training labels, so folds' may differ."""
+        prepared: dict[object, tuple[Grid, Tensor]] = {}
+        inputs = []
+        for plan in (member.plan for member in self.members):
+            grid = Grid.of(image, plan)
+            if (key := (grid, repr(plan.intensity))) not in prepared:
+                prepared[key] = grid, grid.images(image, plan).to(self.hardware.device)
+            inputs.append(prepared[key])
+        return inputs
+
+    def _probabilities(self, inputs: Sequence[tuple[Grid, Tensor]], wanted: np.ndarray) -> Tensor:
+        """On the first member's grid."""
+
         def votes() -> Iterator[Tensor]:
-            for index, member in enumerate(self.members):
+            for index, (member, (grid, slices)) in enumerate(
+                zip(self.members, inputs, strict=True)
+            ):
                 stacks = slices[neighbours(wanted, len(slices), member.plan.context)].flatten(1, 2)
-                yield self._vote(index, stacks)
-                for axes in self.flips[1:]:
-                    yield self._vote(index, stacks.flip(axes)).flip(axes)
+                for axes in self.flips:
+                    vote = self._vote(index, stacks.flip(axes) if axes else stacks)
+                    yield inputs[0][0].taken_from(grid, vote.flip(axes) if axes else vote)
 
         total, count = reduce(Tensor.add_, votes()), len(self.members) * len(self.flips)
         return total.div_(count) if count > 1 else total
@@ -129,10 +150,11 @@ class Segmenter:
                 logits = network(as_input(images, plan))
             return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
 
-        return _tiled(softmax, stacks, plan) if self._tiles[member_index] else softmax(stacks)
+        tiled = self._tiles[member_index]
+        return sliding_window(softmax, stacks, plan) if tiled else softmax(stacks)
 
 
-def _tiled(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> Tensor:
+def sliding_window(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> Tensor:
     """Overlapping patches of the training size, each trusted most at its centre."""
     rows, columns = images.shape[-2:]
     margins = [max(p - s, 0) for p, s in zip(plan.patch_size, (rows, columns), strict=True)]

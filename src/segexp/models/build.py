@@ -1,16 +1,21 @@
 """From a spec to a network, and what that network costs."""
 
 import copy
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from segexp.errors import UserError, import_extra
-from segexp.models.init import seeded
+from segexp.models.foreign import build_foreign
+from segexp.models.init import initialise, seeded
 from segexp.models.network import Network
 from segexp.models.references import Reference
 from segexp.models.unet import UNet
+from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec
 
@@ -22,15 +27,39 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
     """
     in_channels, classes = plan.in_channels, len(plan.classes) + 1
     with seeded(seed, "construction"):
-        kind = UNet if spec.model.architecture == "unet" else Reference
-        network: Network = kind(in_channels, classes, spec, seed=seed)
+        if spec.model.is_foreign:
+            network: Network = build_foreign(spec.model, plan)
+            initialise(network, spec.init.scheme, seed)
+        else:
+            kind = UNet if spec.model.architecture == "unet" else Reference
+            network = kind(in_channels, classes, spec, seed=seed)
+    network.description = {"spec": _network_fields(spec), "plan": plan.model_dump(mode="json")}
     height, width = plan.patch_size
-    if min(height, width) <= network.stride:
+    if min(height, width) <= network.stride and not spec.model.is_foreign:
         raise UserError(
             f"The network shrinks its input {network.stride} times, which leaves nothing of a "
             f"{height} x {width} patch. Lower model.depth or raise data.patch_size."
         )
     return network
+
+
+def describe_network(network: nn.Module) -> dict[str, Any] | None:
+    """Plain values from which `rebuild_network` makes it again; None for a user's own object."""
+    if isinstance(network, UNet):
+        ends = {"in_channels": network.in_channels, "classes": network.classes}
+        return ends | {"spec": _network_fields(network.spec)}
+    return network.description if isinstance(network, Network) else None
+
+
+def rebuild_network(description: Mapping[str, Any]) -> Network:
+    spec = NetworkSpec.parse(description["spec"])
+    if "plan" in description:
+        return build_network(spec, Plan.parse(description["plan"]), seed=0)
+    return UNet(description["in_channels"], description["classes"], spec)
+
+
+def _network_fields(spec: NetworkSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", include=set(NetworkSpec.model_fields))
 
 
 def synchronise_batch_norms(network: nn.Module, spec: NetworkSpec) -> None:
@@ -51,9 +80,15 @@ def count_parameters(network: nn.Module) -> dict[str, int]:
 
 
 def training_flops_per_slice(network: Network, plan: Plan) -> float:
-    """Forward plus backward, counted on a copy that holds no data."""
-    shapes_only = copy.deepcopy(network).to("meta").train()
-    images = torch.empty(2, plan.in_channels, *plan.patch_size, device="meta")
-    with FlopCounterMode(display=False) as counter:
-        torch.stack([logits.sum() for logits in shapes_only.outputs(images)]).sum().backward()
+    """Forward plus backward, counted on a copy that holds no data unless it needs some."""
+    with suppress(Exception):
+        return _counted_flops(network, plan, "meta")
+    return _counted_flops(network, plan, "cpu")
+
+
+def _counted_flops(network: Network, plan: Plan, device: str) -> float:
+    counted = copy.deepcopy(network).place(device).train()
+    with forked_generators(0), torch.enable_grad(), FlopCounterMode(display=False) as counter:
+        images = torch.randn(2, plan.in_channels, *plan.patch_size, device=device)
+        torch.stack([logits.sum() for logits in counted.outputs(images)]).sum().backward()
     return counter.get_total_flops() / len(images)

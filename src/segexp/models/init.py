@@ -1,15 +1,17 @@
 """Random initialisation of convolutions."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from segexp.models.layers import UniformConv2d
-from segexp.seeds import derive_seed
-from segexp.specs.network import InitScheme
+from segexp.models.layers import UniformConv2d, convolutions
+from segexp.models.network import Network
+from segexp.seeds import derive_seed, forked_generators
+from segexp.specs.network import InitScheme, InitSpec
 
 # Each fills a kernel laid out as (out, in, height, width).
 SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
@@ -21,22 +23,36 @@ SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
     "torch_default": None,
 }
 
+_BACKGROUND_PRIOR = 0.9
 
-@contextmanager
-def seeded(seed: int, name: str) -> Iterator[None]:
-    """Draw from the initialisation stream, leaving torch's global generator as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "init", name))
-        yield
+
+def seeded(seed: int, name: str) -> AbstractContextManager[None]:
+    """Draw from the initialisation stream, leaving the global generators as they were."""
+    return forked_generators(derive_seed(seed, "init", name))
 
 
 @torch.no_grad()
 def initialise(network: nn.Module, scheme: InitScheme, seed: int) -> None:
     """Each layer draws by its own name, so variants start alike in the layers that they share."""
+    if scheme == "own":
+        return
     for name, layer in network.named_modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             with seeded(seed, name):
                 _initialise_layer(layer, SCHEMES[scheme])
+
+
+@torch.no_grad()
+def initialise_network(network: Network, init: InitSpec, seed: int) -> None:
+    initialise(network, init.scheme, seed)
+    if init.heads == "prior":
+        # Random logits would grow with the features, and so depend on `init` and `skip`. With even
+        # odds for all classes, a narrow network spends all its channels on finding the background.
+        odds = _BACKGROUND_PRIOR / (1 - _BACKGROUND_PRIOR) * (network.classes - 1)
+        for layer in network.logit_layers():
+            for conv in convolutions(layer):
+                conv.weight.zero_()
+        network.favour_background(math.log(odds))
 
 
 def _initialise_layer(

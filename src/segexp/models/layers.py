@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from segexp.errors import UserError
 from segexp.specs.network import Activation, ModelSpec, Norm
@@ -24,6 +25,10 @@ NORMS: dict[Norm, Callable[[int], nn.Module]] = {
     "group": lambda channels: nn.GroupNorm(math.gcd(8, channels), channels),
     "none": nn.Identity,
 }
+
+
+def convolutions(network: nn.Module) -> list[_ConvNd]:
+    return [layer for layer in network.modules() if isinstance(layer, _ConvNd)]
 
 
 def conv_norm(

@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 
 from segexp.errors import import_extra
-from segexp.models.init import initialise
-from segexp.models.network import Network
+from segexp.models.init import initialise_network
+from segexp.models.layers import convolutions
+from segexp.models.network import Network, normalises_per_image
 from segexp.specs.network import NetworkSpec
 
 
@@ -32,10 +33,18 @@ class Reference(Network):
             import_extra("einops", "encoders")
             body = nets.SwinUNETR(**ends, feature_size=model.level_channels[0])  # type: ignore[arg-type]
             self.stride, last = 32, "out"
-        # Optimisers know the layer that writes the logits by the name `head`.
         self.body, self.head = body, body.get_submodule(last)
         body.set_submodule(last, nn.Identity())
-        initialise(self, spec.init.scheme, seed)
+        self.in_channels, self.classes = in_channels, classes
+        self.sees_whole_image = normalises_per_image(self)
+        initialise_network(self, spec.init, seed)
+
+    def logit_layers(self) -> list[nn.Module]:
+        return list(convolutions(self.head))
+
+    def favour_background(self, log_odds: float) -> None:
+        for layer in self.logit_layers():
+            layer.get_parameter("bias").fill_(-log_odds)[0] = 0
 
     def heads(self, images: Tensor) -> list[Tensor]:
         return [self.head(self.body(images))]

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from segexp.errors import UserError
 from segexp.models.blocks import Blocks, build_part
 from segexp.models.encoders import build_encoder
-from segexp.models.init import initialise
+from segexp.models.init import initialise_network
 from segexp.models.laterals import LATERALS, Lateral, NoLateral
-from segexp.models.network import Network
+from segexp.models.network import Network, normalises_per_image
 from segexp.models.sampling import UPSAMPLINGS, Upsampling
 from segexp.models.skips import pad_or_cut_channels
+from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec
 
 
@@ -92,7 +93,8 @@ class UNet(Network):
             raise UserError("UNet reads no weights. Use init=pretrained with segexp.fit or train.")
         model = spec.model
         if model.architecture != "unet":
-            raise UserError(f"{model.architecture} is MONAI's network, and not this U-Net.")
+            raise UserError(f"{model.architecture} is another network, and not this U-Net.")
+        self.spec, self.in_channels, self.classes = spec, in_channels, classes
         self.rescale = Rescale(in_channels) if spec.init.name == "pretrained" else nn.Identity()
         self.encoder = encoder = build_encoder(spec, in_channels)
         self.stride = encoder.strides[-1]
@@ -116,7 +118,10 @@ class UNet(Network):
         self.coarse_heads = nn.ModuleList(
             Head(count, classes, 1, sigmoid) for count in channels[-2::-1][: model.deep_supervision]
         )
-        initialise(self, spec.init.scheme, seed)
+        initialise_network(self, spec.init, seed)
+        if not spec.has_plugins:
+            # Resizing to a fixed size makes the scale depend on the field of view.
+            self.sees_whole_image = normalises_per_image(self) or encoder.fixed_size is not None
         self.frozen_encoder = spec.init.freeze
         if self.frozen_encoder:
             encoder.requires_grad_(False).eval()
@@ -127,10 +132,20 @@ class UNet(Network):
             self.encoder.eval()  # or its batch norms would still change
         return self
 
-    @property
-    def normalises_per_image(self) -> bool:
-        # Resizing to a fixed size makes the scale depend on the field of view.
-        return super().normalises_per_image or self.encoder.fixed_size is not None
+    def favour_background(self, log_odds: float) -> None:
+        for head in self.logit_layers():
+            by_class = head.get_parameter("conv.bias").view(self.classes - head.sigmoid, -1)
+            by_class.fill_(-log_odds)
+            if not head.sigmoid:
+                by_class[0] = 0
+
+    def fit_to(self, plan: Plan) -> None:
+        needed = plan.in_channels, len(plan.classes) + 1
+        if needed != (self.in_channels, self.classes):
+            raise UserError("These data need UNet(in_channels={}, classes={}).".format(*needed))
+
+    def logit_layers(self) -> list[nn.Module]:
+        return [self.head, *self.coarse_heads]
 
     def heads(self, images: Tensor) -> list[Tensor]:
         features = self.encoder(self.rescale(images))
@@ -138,5 +153,5 @@ class UNet(Network):
         maps = [features[-1]]
         for stride, level in zip(self.decoder_strides, self.decoder, strict=True):
             maps.insert(0, level(maps[0], laterals.get(stride)))
-        heads = [self.head, *self.coarse_heads] if self.training else [self.head]
+        heads = self.logit_layers() if self.training else [self.head]
         return [head(x) for head, x in zip(heads, maps, strict=False)]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from segexp.errors import UserError
+from segexp.files import file_error
 from segexp.records.formats import check_format
 
 
@@ -20,7 +21,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = checkpoint["segexp"]["format_version"]
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise file_error("read", path, error) from error
     except (pickle.UnpicklingError, KeyError, TypeError, IndexError) as error:
         raise UserError(f"{path} is not a segexp checkpoint.") from error
     except (OSError, RuntimeError, EOFError, ValueError, zipfile.BadZipFile) as error:

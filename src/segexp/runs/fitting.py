@@ -1,118 +1,130 @@
-"""Handing a module to Lightning, in a run folder that no other process is using."""
+"""Handing a task's module, data and callbacks to Lightning's Trainer."""
 
 import logging
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import pytorch_lightning as pl
-import yaml
-from filelock import FileLock, Timeout
+import torch
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.strategies import DDPStrategy, Strategy
 
 from segexp.errors import UserError
-from segexp.files import write_text
+from segexp.graphs import WITHOUT_GRAPH
 from segexp.hardware import Hardware
 from segexp.models.build import synchronise_batch_norms
-from segexp.records.checkpoint import read_checkpoint
-from segexp.records.folders import RunFolder
-from segexp.runs.ranks import Rank, StartedRanks, as_rank_zero
-from segexp.specs.logger import LoggerSpec
-from segexp.specs.train import JobSpec
-from segexp.tracking.tracker import Tracker
+from segexp.plugins import is_plugin
+from segexp.runs.fingerprint import spec_code
+from segexp.runs.ranks import StartedRanks
+from segexp.runs.tasks.base import Task
+from segexp.seeds import derive_seed, forked_generators
 from segexp.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpointer
-from segexp.training.callbacks.monitor import OnProgress
-from segexp.training.module import StepModule
+from segexp.training.callbacks.choice import build_callbacks
+from segexp.training.callbacks.monitor import NEVER, Monitor, OnProgress
+from segexp.training.callbacks.seeding import SeedEachBatch
+from segexp.training.graph_strategy import CudaGraphStrategy, unreplayable_callback
+from segexp.training.module import TaskModule
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def locked(folder: RunFolder, spec: JobSpec) -> Iterator[None]:
-    """Hold the folder. The lock goes with the process, however that ends."""
-    lock = FileLock(folder.lock)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Another process is working in %s. Waiting for it.", folder.path)
-        lock.acquire()
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder.path}: {error.strerror}.") from error
-    try:
-        for leftover in folder.path.rglob(".partial-*"):
-            leftover.unlink()
-        config = yaml.safe_dump(spec.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        write_text(folder.config, config)
-        yield
-    finally:
-        lock.release()
-
-
-class Training:
-    """Calls `train` on every rank, unless the folder's checkpoint is already the final one."""
-
-    def __init__(
-        self,
-        spec: JobSpec,
-        folder: RunFolder,
-        hardware: Hardware,
-        train: Callable[[Tracker, OnProgress], None],
-    ) -> None:
-        self.folder, self.train = folder, train
-        self.rank = Rank.of_this_process(spec.trainer, hardware.device.type == "cuda", folder.path)
-
-    def follow(self) -> None:
-        """Call before `locked`. Here the ranks that SLURM started do their share."""
-        if self.rank.number and not self._is_over():
-            with self.rank.joined():
-                self._train_unseen()
-
-    def lead(self, tracker: Tracker, on_progress: OnProgress) -> None:
-        if not self._is_over():
-            with as_rank_zero(self.rank, self._train_unseen):
-                self.train(tracker, on_progress)
-
-    def _train_unseen(self) -> None:
-        self.train(Tracker(LoggerSpec(name="none"), self.folder.path, "", "", {}), lambda *_: None)
-
-    def _is_over(self) -> bool:
-        checkpoint = self.folder.checkpoint
-        return checkpoint.exists() and bool(read_checkpoint(checkpoint)["segexp"]["outcome"])
-
-
 def fit(
-    module: StepModule,
-    data: pl.LightningDataModule,
-    folder: RunFolder,
-    callbacks: Sequence[pl.Callback],
+    task: Task, hardware: Hardware, logger: Logger, on_progress: OnProgress | None = None
 ) -> None:
     """Train to the end, from the folder's checkpoint if it has one."""
-    spec = module.spec.trainer
-    if spec.world_size > 1 and module.hardware.device.type == "cuda":
-        synchronise_batch_norms(module.network, module.spec)
-    with _quiet_lightning():
+    spec, folder = task.job.spec, task.job.folder
+    seed = derive_seed(spec.seed, "fit")
+    with _quiet_lightning(), _naming_lack_of_memory(), forked_generators(seed, hardware.device):
+        module: Any = task.build_module()
+        data = task.build_data()
+        if spec.trainer.world_size > 1 and hardware.device.type == "cuda":
+            synchronise_batch_norms(module.network, spec)
+        chosen, validation_steps = (
+            build_callbacks(spec.callbacks, hardware.device),
+            task.validation_steps(),
+        )
+        monitor = Monitor(
+            folder.history,
+            validation_steps,
+            data.samples / task.job.samples_per_step,
+            on_progress or (lambda *_: None),
+            stop_collapsed=spec.trainer.stop_collapsed,
+        )
+        record = {
+            "config": spec.model_dump(mode="json"),
+            "hardware": str(hardware),
+            "user_code": spec_code(spec),
+        }
+        checkpointer = Checkpointer(
+            folder.checkpoint, spec.trainer.checkpoint_seconds, record | task.checkpoint_record()
+        )
         trainer = pl.Trainer(
-            accelerator=module.hardware.device.type,
-            devices=spec.devices,
-            num_nodes=spec.num_nodes,
-            strategy="ddp" if spec.world_size > 1 else "auto",
-            use_distributed_sampler=False,
-            plugins=[AtomicCheckpointIO(), StartedRanks(spec.devices)],
-            callbacks=[*callbacks, Checkpointer(folder.checkpoint, spec.checkpoint_seconds)],
-            max_epochs=1,  # one pass over the steps that are left
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
+            accelerator=hardware.device.type,
+            devices=spec.trainer.devices,
+            num_nodes=spec.trainer.num_nodes,
+            strategy=choose_strategy(task, module, chosen, hardware),
+            precision="bf16-mixed" if hardware.bf16 else "32-true",
+            plugins=[AtomicCheckpointIO(), StartedRanks(spec.trainer.devices)],
+            callbacks=[SeedEachBatch(spec.seed), monitor, *task.callbacks(), *chosen, checkpointer],
+            logger=logger,
+            max_steps=task.job.steps,
+            accumulate_grad_batches=spec.trainer.accumulate_grad_batches,
+            gradient_clip_val=spec.trainer.gradient_clip_val,
+            check_val_every_n_epoch=None,
+            val_check_interval=NEVER,  # the monitor says when
+            num_sanity_val_steps=-1 if 0 in validation_steps else 0,
+            default_root_dir=folder.path / "callbacks",
+            enable_checkpointing=any(isinstance(one, Checkpoint) for one in chosen),
+            enable_progress_bar=any(isinstance(one, ProgressBar) for one in chosen),
             enable_model_summary=False,
         )
         resume_from = folder.checkpoint if folder.checkpoint.exists() else None
         trainer.fit(module, datamodule=data, ckpt_path=resume_from, weights_only=True)
 
 
+def choose_strategy(
+    task: Task, module: TaskModule, chosen: Sequence[pl.Callback], hardware: Hardware
+) -> Strategy | str:
+    spec = task.job.spec
+    if spec.trainer.world_size > 1:
+        return DDPStrategy(find_unused_parameters=spec.has_plugins)
+    if not (spec.trainer.cuda_graphs and hardware.device.type == "cuda"):
+        return "auto"
+    if spec.trainer.accumulate_grad_batches > 1:
+        obstacle: str | None = "it accumulates gradients"
+    elif is_plugin(spec.optim.name):
+        obstacle = f"{spec.optim.name} may count its steps on the host"
+    else:
+        obstacle = unreplayable_callback(chosen) or task.obstacle_to_graph(module)
+    if obstacle:
+        log.warning(WITHOUT_GRAPH, obstacle)
+        return "auto"
+    return CudaGraphStrategy(torch.device("cuda", 0))
+
+
+@contextmanager
+def _naming_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not re.search("out of memory|(can't|unable to) allocate", str(error), re.IGNORECASE):
+            raise
+        raise UserError(
+            "A training step does not fit in memory. Lower data.batch_size, and make up for it "
+            "with trainer.accumulate_grad_batches; or lower data.patch_size."
+        ) from error
+
+
 @contextmanager
 def _quiet_lightning() -> Iterator[None]:
     """Its tips and warnings concern Trainer arguments, which users do not set."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings():
+    with ExitStack() as undo, warnings.catch_warnings():
+        for logger in map(logging.getLogger, ("pytorch_lightning", "lightning_fabric")):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
         yield

@@ -5,20 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from segexp.data.dataset import Dataset, open_dataset
-from segexp.data.readers.base import Case
 from segexp.errors import UserError
-from segexp.files import digest
 from segexp.models.build import build_network, training_flops_per_slice
 from segexp.models.network import Network
 from segexp.models.pretraining.transfer import Pretrained, transfer
 from segexp.models.unet import UNet
-from segexp.plugins import is_plugin
+from segexp.plugins import explaining_failures, is_plugin
 from segexp.records.folders import RunFolder
-from segexp.runs.fingerprint import part_names, segmentation_folder
+from segexp.runs.fingerprint import segmentation_folder
 from segexp.runs.leaks import learned_from, refuse_leak
 from segexp.runs.pretrained import load_pretrained
-from segexp.specs.data import Plan
 from segexp.specs.train import TrainSpec
+
+MAX_BATCH_PIXELS = 2**25
 
 
 @dataclass(frozen=True)
@@ -28,25 +27,34 @@ class Job:
 
     @property
     def study(self) -> str:
-        return self.spec.study or self.spec.data.name
+        return self.spec.study or self.dataset.name
 
     @property
     def variant(self) -> str:
         return self.spec.variant or "default"
 
+    @property
+    def samples_per_step(self) -> int:
+        return self.dataset.batch_size * self.spec.trainer.accumulate_grad_batches
+
     @cached_property
     def steps(self) -> int:
         trainer, dataset = self.spec.trainer, self.dataset
-        if trainer.max_epochs and not trainer.max_steps:
-            return math.ceil(trainer.max_epochs * dataset.slice_count("train") / dataset.batch_size)
-        return trainer.max_steps or dataset.reader.default_steps
+        if trainer.max_steps:
+            return trainer.max_steps
+        if trainer.max_pflop:
+            network = build_network(self.spec, dataset.plan, self.spec.seed)
+            flops = self.samples_per_step * training_flops_per_slice(network, dataset.plan)
+            return max(math.floor(trainer.max_pflop * 1e15 / flops), 1)
+        if trainer.max_epochs:
+            return math.ceil(
+                trainer.max_epochs * dataset.slice_count("train") / self.samples_per_step
+            )
+        return dataset.description.default_steps
 
     @property
-    def watched_cases(self) -> list[Case]:
-        """The few that are predicted during training; training cases if none is held out."""
-        cases = self.dataset.cases("val") or self.dataset.cases("train")
-        shuffled = sorted(cases, key=lambda case: digest(case.name))
-        return shuffled[: self.spec.trainer.validation_cases]
+    def unused_options(self) -> list[str]:
+        return self.spec.unused_options()
 
     @cached_property
     def pretrained(self) -> Pretrained | None:
@@ -81,19 +89,27 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     spec.trainer.require_even_shares(job.dataset.batch_size)
     if job.pretrained:
         refuse_leak(job.pretrained, job.dataset)
+    _refuse_huge_batches(job)
     network = job.build_network()
-    if spec.model.encoder or any(map(is_plugin, part_names(spec))):
-        _try_out(network, job.dataset.plan)
+    if spec.model.encoder or spec.has_plugins:
+        rows, columns = job.dataset.plan.patch_size
+        with explaining_failures(f"The network fails on a {rows} x {columns} patch"):
+            training_flops_per_slice(network, job.dataset.plan)
+    if spec.callbacks.name != "none" or any(
+        is_plugin(part.name) for part in (spec.loss, spec.optim, spec.augment)
+    ):
+        from segexp.runs.trial import try_out  # it imports Lightning
+
+        try_out(job)
     return job
 
 
-def _try_out(network: Network, plan: Plan) -> None:
-    """Others' code may not fit the patch, or may read values, which a CUDA graph cannot."""
-    try:
-        training_flops_per_slice(network, plan)
-    except RuntimeError as error:
+def _refuse_huge_batches(job: Job) -> None:
+    rows, columns = job.dataset.plan.patch_size
+    batch_size = job.dataset.batch_size // job.spec.trainer.world_size
+    if batch_size * rows * columns > MAX_BATCH_PIXELS:
         raise UserError(
-            "The network fails on a blank {} x {} patch: {}".format(
-                *plan.patch_size, str(error).partition("\n")[0]
-            )
-        ) from error
+            f"A batch of {batch_size:,} patches of {rows} x {columns} is past the limit of "
+            f"{MAX_BATCH_PIXELS:,} pixels a device. Lower data.batch_size or data.patch_size. "
+            "trainer.accumulate_grad_batches makes one step of several batches."
+        )

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import nn
 
 from segexp.errors import UserError
-from segexp.files import digest, replacing
+from segexp.files import digest, file_error, replacing
 from segexp.models.pretraining.transfer import GREY_MEAN, GREY_STD, EncoderInput, Pretrained
 from segexp.models.timm_models import create_features
 from segexp.records.checkpoint import network_weights, read_checkpoint
@@ -20,6 +20,7 @@ from segexp.records.formats import FORMAT_VERSION, Pretraining, check_format
 from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec
 from segexp.specs.train import TrainSpec
+from segexp.user_code import warn_if_edited
 
 
 class KeptEncoder(BaseModel):
@@ -47,7 +48,7 @@ def read_kept(path: Path) -> KeptEncoder:
         with safe_open(path, "np") as file:
             record = KeptEncoder.model_validate_json((file.metadata() or {})["segexp"])
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from error
+        raise file_error("read", path, error) from error
     except (SafetensorError, KeyError, ValidationError) as error:
         raise UserError(
             f"{path} is damaged, or is not an encoder file from `segexp pretrain`. init.weights "
@@ -96,6 +97,7 @@ def _from_run(run: RunFolder) -> Pretrained:
     record, weights = checkpoint["segexp"], network_weights(checkpoint)
     if not run.summary.exists() or "plan" not in record:
         raise UserError(f"The run {run.path} has not finished. Repeat its command first.")
+    warn_if_edited(record.get("user_code", {}), run.path)
     summary, spec = run.read_summary(), TrainSpec.parse(record["config"])
     if summary.status != "finished":
         raise UserError(f"The run {run.path} {summary.status}, so it has no encoder to give.")

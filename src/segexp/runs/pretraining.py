@@ -39,8 +39,12 @@ class PretrainingJob:
         return self.spec.data.size or min(max(self.photos.train.usual_side(), least), most)
 
     @property
+    def samples_per_step(self) -> int:
+        return self.spec.data.batch_size * self.spec.trainer.accumulate_grad_batches
+
+    @property
     def steps_per_epoch(self) -> float:
-        return len(self.photos.train) / self.spec.data.batch_size
+        return len(self.photos.train) / self.samples_per_step
 
     @property
     def steps(self) -> int:
@@ -50,7 +54,7 @@ class PretrainingJob:
     @cached_property
     def epoch_ends(self) -> dict[int, int]:
         """Each step after which a pass over the images is complete, and that pass's number."""
-        epochs = self.steps * self.spec.data.batch_size // len(self.photos.train)
+        epochs = self.steps * self.samples_per_step // len(self.photos.train)
         return {self._end_of(epoch): epoch for epoch in range(epochs + 1)}
 
     @cached_property
@@ -72,7 +76,7 @@ class PretrainingJob:
         return Classifier(self.spec, len(self.photos.classes), self.spec.seed)
 
     def _end_of(self, epoch: int) -> int:
-        return math.ceil(epoch * len(self.photos.train) / self.spec.data.batch_size)
+        return math.ceil(epoch * len(self.photos.train) / self.samples_per_step)
 
 
 def prepare(spec: PretrainSpec) -> PretrainingJob:

@@ -1,72 +1,77 @@
-"""One run from start to finish: train, score, and write the folder."""
+"""One run of any task, from start to finish: lock the folder, train, score and write."""
 
 import logging
 from functools import partial
 from typing import Any
 
-from segexp.evaluation.scorecard import Scorecard
-from segexp.evaluation.scoring import read_scan
+import yaml
+from pytorch_lightning.loggers.logger import DummyLogger
+
+from segexp.files import file_lock, write_text
 from segexp.hardware import Hardware
-from segexp.inference.segmenter import Member, Segmenter
-from segexp.metrics.summary import summarize
-from segexp.records.formats import Summary
-from segexp.runs.fitting import Training, fit, locked
+from segexp.records.checkpoint import read_checkpoint
+from segexp.records.damage import checkpoint_damage
+from segexp.records.folders import RunFolder
+from segexp.records.heartbeat import recording_progress
+from segexp.runs.fitting import fit
 from segexp.runs.job import Job
-from segexp.runs.mirroring import open_tracker, track_results
-from segexp.runs.results import is_done, write_results
-from segexp.tracking.tracker import Tracker
-from segexp.training.callbacks.gradients import GradientRecorder
-from segexp.training.callbacks.monitor import Monitor, OnProgress
-from segexp.training.segmentation import Segmentation, SliceDataModule
+from segexp.runs.mirroring import run_logger
+from segexp.runs.pretraining import PretrainingJob
+from segexp.runs.ranks import Rank, as_rank_zero
+from segexp.runs.repair import repair
+from segexp.runs.tasks.base import Task
+from segexp.runs.tasks.classification import ClassificationTask
+from segexp.runs.tasks.segmentation import SegmentationTask
+from segexp.specs.train import JobSpec
+from segexp.training.callbacks.monitor import OnProgress
 
 log = logging.getLogger(__name__)
 
+_TASKS: dict[type, type[Task]] = {Job: SegmentationTask, PretrainingJob: ClassificationTask}
 
-def run(job: Job, on_progress: OnProgress = lambda *_: None) -> Summary:
-    """Do whatever the run's folder still lacks."""
-    if is_done(job):
+
+def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any:
+    """Do whatever the run's folder still lacks, and return its summary."""
+    task, spec, folder = _TASKS[type(job)](job), job.spec, job.folder
+    if summary := task.finished_summary():
         log.info("This run is already done.")
-        if job.spec.trainer.record_gradients and not job.folder.gradients.exists():
-            log.warning("It recorded no gradients. To train it again, give another output_dir.")
-        return job.folder.read_summary()
-    hardware = Hardware.choose(job.spec.trainer.accelerator, job.spec.trainer.precision)
-    training = Training(job.spec, job.folder, hardware, partial(train, job, hardware))
-    training.follow()
-    with locked(job.folder, job.spec):
-        if is_done(job):  # by the process that held the folder
-            return job.folder.read_summary()
-        with open_tracker(job) as tracker:
-            training.lead(tracker, on_progress)
-            summary = write_results(job, hardware)
-            track_results(tracker, job, summary)
-    return summary
+        return summary
+    hardware = Hardware.choose(spec.trainer.accelerator, spec.trainer.precision)
+    rank = Rank.of_this_process(spec.trainer, hardware.device.type == "cuda", folder.path)
+    follow = partial(fit, task, hardware, DummyLogger())
+    if rank.number and not _is_trained(folder):  # SLURM has started each rank
+        with rank.joined():
+            follow()
+    waiting = f"Another process is working in {folder.path}. Waiting for it."
+    with file_lock(folder.lock, waiting_message=waiting):
+        if summary := task.finished_summary():  # by the process that held the lock
+            return summary
+        repair(job)
+        begin(folder, spec)
+        with (
+            recording_progress(folder) as advance,
+            run_logger(spec, folder, job.study, job.variant, **task.data_facts()) as logger,
+        ):
+
+            def report(step: int, total: int, loss: float) -> None:
+                advance(step, total)
+                if on_progress:
+                    on_progress(step, total, loss)
+
+            if not _is_trained(folder):
+                with as_rank_zero(rank, follow):
+                    fit(task, hardware, logger or DummyLogger(), report)
+            return task.write_results(hardware, logger)
 
 
-def train(job: Job, hardware: Hardware, tracker: Tracker, on_progress: OnProgress) -> None:
-    data = SliceDataModule(job)
-    module = Segmentation(job, data, hardware)
-    member = Member(module.network, job.dataset.plan, job.spec)
-    scoring = job.spec.scoring.model_copy(update={"flips": False})
-    segmenter = Segmenter([member], hardware, scoring)
-    count = job.spec.trainer.validations
-    steps = [max(round(job.steps * (point + 1) / count), 1) for point in range(count)]
-    monitor = Monitor(job.folder, tracker, lambda: _validate(job, segmenter), steps, on_progress)
-    shape = (member.plan.in_channels, *member.plan.patch_size)
-    recorder = GradientRecorder(job.folder.gradients, tracker, shape)
-    callbacks = [monitor, recorder] if job.spec.trainer.record_gradients else [monitor]
-    fit(module, data, job.folder, callbacks)
+def begin(folder: RunFolder, spec: JobSpec) -> None:
+    """Clear away what a killed process left half written, and say what the folder is for."""
+    for leftover in folder.path.rglob(".partial-*"):
+        leftover.unlink()
+    config = yaml.safe_dump(spec.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    write_text(folder.config, config)
 
 
-def _validate(job: Job, segmenter: Segmenter) -> dict[str, Any]:
-    """Dice on a few cases, for the learning curve."""
-    plan = segmenter.plan
-    card = Scorecard("val", dict(enumerate(plan.class_names, start=1)))
-    for case in job.watched_cases:
-        scan = read_scan(job.dataset, case, plan)
-        card.add(case, segmenter.predict_volume(scan.image), scan.truth, spacing_mm=None)
-    columns: dict[str, Any] = {"val_constant": int(card.constant)}
-    if job.dataset.cases("val"):
-        scores = summarize(card.rows)
-        columns["val_mean_dice"] = scores.mean_dice
-        columns |= {f"val_dice_{name}": one["dice"] for name, one in scores.per_class.items()}
-    return columns
+def _is_trained(folder: RunFolder) -> bool:
+    whole = folder.checkpoint.exists() and not checkpoint_damage(folder.checkpoint)
+    return whole and bool(read_checkpoint(folder.checkpoint)["segexp"]["outcome"])

@@ -1,19 +1,21 @@
 """How training patches are varied."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
     NonNegativeFloat,
 )
 
-from segexp.specs.base import Share, Spec
+from segexp.specs.base import Part, Share, built_in_or_plugin
 from segexp.specs.data import Plan
 
 
-class AugmentSpec(Spec):
+class AugmentSpec(Part):
     """Ranges are symmetric about no change; factors such as `zoom` run from 1/x to x."""
 
+    name: Annotated[str, built_in_or_plugin("augment.name", "none")] = "none"
+    """A step of your own, as `package.module:Class`, which follows the others."""
     flips: Literal["never", "safe", "always"] = "never"
     """`safe` mirrors only datasets known to have no left and right twins."""
     quarter_turns: bool = False

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from segexp.errors import UserError
+from segexp.errors import UserError, unknown_name
+from segexp.plugins import is_plugin
 
 AxisValue = bool | int | float | str | None
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -37,6 +38,33 @@ class Spec(BaseModel):
         return {name for name, field in fields.items() if getattr(self, name) != field.default}
 
 
+class Part(Spec):
+    """One choice in a group, such as `skip` or `loss`."""
+
+    name: str
+    """A built-in's name, or `package.module:Class` for your own."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for your own class."""
+
+
+def built_in_or_plugin(group: str, *built_ins: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in built_ins and not is_plugin(name):
+            raise ValueError(f"{unknown_name(group, name, built_ins)} Or give module:Class.")
+        return name
+
+    return AfterValidator(check)
+
+
+def instead_of_target(group: str, target: object) -> str:
+    name = ":".join(str(target).rsplit(".", 1))
+    key = "model.architecture" if group == "model" else f"{group}.name"
+    return (
+        f"segexp does not use _target_. Write {key}={name}, and give its arguments as "
+        f"{group}.options.NAME=VALUE."
+    )
+
+
 def _explain(error: ValidationError) -> str:
     lines: dict[str, str] = {}
     for problem in error.errors():
@@ -45,6 +73,8 @@ def _explain(error: ValidationError) -> str:
         key = ".".join(p for p in parts if p not in ("int", "float", "str", "bool"))
         if problem["type"] == "value_error":
             line = problem["msg"].removeprefix("Value error, ")
+        elif parts[-1:] == ["_target_"]:
+            line = instead_of_target(parts[0], problem["input"])
         elif problem["type"] == "extra_forbidden":
             line = f"Unknown option '{key}'. --help lists the options."
         elif problem["type"] == "missing":
@@ -52,4 +82,6 @@ def _explain(error: ValidationError) -> str:
         else:
             line = f"{key}={problem['input']!r}: {problem['msg'].lower()}."
         lines.setdefault(key, line)
-    return "\n".join(lines.values())
+    # The arguments beside a `_target_` are unknown too, and its line says where they go.
+    targets = [line for key, line in lines.items() if key.endswith("_target_")]
+    return "\n".join(targets or lines.values())

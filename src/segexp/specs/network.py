@@ -1,27 +1,23 @@
 """A network by Hidy's attributes. The defaults are a plain U-Net; `conf/` holds the recipes."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from segexp.specs.base import Spec
+from segexp.plugins import is_plugin
+from segexp.specs.base import Part, Spec, built_in_or_plugin
 
+_ARCHITECTURES = ("unet", "dynunet", "segresnet", "swin_unetr")
+_UNET_PARTS = ("block", "downsampling", "upsampling", "skip", "lateral", "stem")
 MAX_WIDTH = 8
 MAX_CHANNELS = 4096
 _CHANNEL_STEPS = {"segresnet": 8, "swin_unetr": 12}
 
 InitScheme = Literal[
-    "he_fan_out", "he_fan_in", "he_uniform", "glorot", "orthogonal", "torch_default"
+    "he_fan_out", "he_fan_in", "he_uniform", "glorot", "orthogonal", "torch_default", "own"
 ]
 Norm = Literal["batch", "instance", "group", "none"]
 Activation = Literal["relu", "leaky_relu", "gelu", "silu"]
-
-
-class Part(Spec):
-    name: str
-    """A built-in's name, or `package.module:Class` for your own."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for your own class."""
 
 
 class SkipSpec(Part):
@@ -35,6 +31,8 @@ class SkipSpec(Part):
 
 class InitSpec(Spec):
     name: InitScheme | Literal["pretrained"] = "he_fan_out"
+    heads: Literal["prior", "scheme"] = "scheme"
+    """`prior` starts every variant at the same logits, mostly background; `scheme` as the rest."""
     weights: str | None = None
     """For `init=pretrained`: an encoder file from `pretrain`, a run folder, or `hub`."""
     decoder: InitScheme = "he_fan_out"
@@ -55,14 +53,16 @@ class InitSpec(Spec):
                 raise ValueError("init=pretrained needs init.weights=FILE.")
             if self.freeze and self.encoder_lr_scale != 1:
                 raise ValueError("init.encoder_lr_scale has no effect with init.freeze=true.")
-        elif idle := sorted(self.changed() - {"name"}):
+        elif idle := sorted(self.changed() - {"name", "heads"}):
             raise ValueError(f"init.{idle[0]} has no effect without init=pretrained.")
         return self
 
 
 class ModelSpec(Spec):
-    architecture: Literal["unet", "dynunet", "segresnet", "swin_unetr"] = "unet"
-    """Our U-Net, or one of MONAI's reference networks."""
+    architecture: Annotated[str, built_in_or_plugin("architecture", *_ARCHITECTURES)] = "unet"
+    """unet, dynunet, segresnet, swin_unetr, or any network as `package.module:Class`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for such a network."""
     encoder: str | None = None
     """A timm feature encoder to use in place of the U-Net's own."""
     depth: int = Field(5, ge=1, le=10)
@@ -91,6 +91,10 @@ class ModelSpec(Spec):
     """Each cell of such a filter: 1/9 as in Charmchi's thesis, or 1/(9 x input channels)."""
 
     @property
+    def is_foreign(self) -> bool:
+        return is_plugin(self.architecture)
+
+    @property
     def level_channels(self) -> tuple[int, ...]:
         return self.channels_of(self.depth)
 
@@ -102,6 +106,8 @@ class ModelSpec(Spec):
 
     @model_validator(mode="after")
     def _shape_is_consistent(self) -> Self:
+        if self.options and not self.is_foreign:
+            raise ValueError("model.options has no effect without model.architecture=module:Class.")
         if self.width > MAX_WIDTH:
             raise ValueError(
                 f"model.width is the number of blocks per level (at most {MAX_WIDTH}). "
@@ -135,6 +141,7 @@ class ModelSpec(Spec):
 
 class NetworkSpec(Spec):
     model: ModelSpec = ModelSpec()
+    block: Part = Part(name="plain")
     downsampling: Part = Part(name="maxpool")
     upsampling: Part = Part(name="transposed")
     skip: SkipSpec = SkipSpec(name="none")
@@ -161,10 +168,24 @@ class NetworkSpec(Spec):
         values = ("encoder", "depth", "width", "convs", "norm", "activation", "uniform_layers")
         choices = {f"model.{name}": getattr(model, name) for name in (*values, "uniform_weight")}
         choices["model.channels"] = list(model.level_channels)
-        for group in ("stem", "downsampling", "skip"):
+        for group in ("stem", "block", "downsampling", "skip"):
             part = getattr(self, group)
             choices |= {group: part.name, f"{group}.options": part.options}
         return choices
+
+    def unused_options(self) -> list[str]:
+        """What the recipe says about the U-Net, where the network is a foreign one."""
+        if not self.model.is_foreign:
+            return []
+        honoured = {"model", "init", "model.architecture", "model.options"}
+        chosen = self._choices() - honoured - (type(self).model_fields.keys() - set(_UNET_PARTS))
+        return sorted(chosen | ({"init.heads"} & {f"init.{name}" for name in self.init.changed()}))
+
+    @property
+    def has_plugins(self) -> bool:
+        """Whether others' code is part of the network."""
+        parts = (getattr(self, group).name for group in _UNET_PARTS)
+        return self.model.is_foreign or any(map(is_plugin, parts))
 
     @model_validator(mode="after")
     def _weights_have_an_encoder_to_fit(self) -> Self:
@@ -176,6 +197,8 @@ class NetworkSpec(Spec):
 
     @model_validator(mode="after")
     def _every_choice_has_an_effect(self) -> Self:
+        if self.model.is_foreign:  # the recipe's own choices are there; see `unused_options`
+            return self
         fix = "Leave it out"
         if self.model.encoder or self.model.architecture != "unet":  # the default preset sets it
             preset = "resnet50_unet" if self.model.encoder else self.model.architecture
@@ -199,8 +222,9 @@ class NetworkSpec(Spec):
             if model.architecture == "dynunet":
                 honoured |= {"depth", "max_channels"}
             rest = {f"model.{name}" for name in set(ModelSpec.model_fields) - honoured}
-            parts = {"downsampling", "upsampling", "skip", "lateral", "stem"}
-            idle.append((rest | parts, f"{model.architecture} is a fixed reference network"))
+            idle.append(
+                (rest | set(_UNET_PARTS), f"{model.architecture} is a fixed reference network")
+            )
         if model.encoder:
             own = {"downsampling", "stem", "model.depth", "model.uniform_layers"}
             idle.append((own, f"{model.encoder} brings its own encoder"))

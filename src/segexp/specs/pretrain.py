@@ -12,8 +12,13 @@ DEFAULT_EPOCHS = 10
 # Options that the shared groups bring along, and that a classifier has no use for.
 SEGMENTATION_ONLY = (
     *("upsampling", "lateral", "skip.decoder", "model.output", "model.deep_supervision"),
-    *("init.weights", "init.decoder", "init.freeze", "init.encoder_lr_scale"),
-    *("trainer.validations", "trainer.validation_cases", "trainer.record_gradients"),
+    *("init.heads", "init.weights", "init.decoder", "init.freeze", "init.encoder_lr_scale"),
+    *(
+        "trainer.max_pflop",
+        "trainer.validations",
+        "trainer.validation_cases",
+        "trainer.record_gradients",
+    ),
     *("logger.images", "logger.cases"),
 )
 

@@ -1,19 +1,19 @@
 """Everything that describes one training run."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
 from segexp.errors import UserError
+from segexp.plugins import is_plugin
 from segexp.specs.augment import AugmentSpec
-from segexp.specs.base import AxisValue, Share, Spec, Text
+from segexp.specs.base import AxisValue, Part, Share, Spec, Text, built_in_or_plugin
 from segexp.specs.data import DataSpec, Plan
 from segexp.specs.logger import LoggerSpec
 from segexp.specs.network import NetworkSpec
@@ -23,16 +23,22 @@ ScoringProtocol = Literal[
 ]
 
 
-class LossSpec(Spec):
-    name: Literal["dice_ce", "dice", "hidy_dice", "ce", "focal"] = "dice_ce"
+class LossSpec(Part):
+    name: Annotated[
+        str, built_in_or_plugin("loss", "dice_ce", "dice", "hidy_dice", "ce", "focal")
+    ] = "dice_ce"
 
 
-class OptimSpec(Spec):
-    name: Literal["sgd", "adam", "adamw", "muon"] = "adamw"
+class CallbackSpec(Part):
+    name: Annotated[str, built_in_or_plugin("callbacks", "none", "ema")] = "none"
+
+
+class OptimSpec(Part):
+    name: Annotated[str, built_in_or_plugin("optim", "sgd", "adam", "adamw", "muon")] = "adamw"
     lr: PositiveFloat = 1e-3
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.0
-    """Coupled for sgd and adam; decoupled, and on kernels only, for adamw and muon."""
+    """Coupled for sgd and adam; for the others decoupled, and on kernels only."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """Momentum, or Adam's first beta."""
     schedule: Literal["constant", "poly", "cosine", "linear"] = "constant"
@@ -42,12 +48,24 @@ class OptimSpec(Spec):
     hold: Share = 0.0
     """The share of steps before the rate starts to fall."""
 
+    @model_validator(mode="after")
+    def _momentum_has_an_effect(self) -> Self:
+        if is_plugin(self.name) and "momentum" in self.changed():
+            raise ValueError(f"optim.momentum has no effect on {self.name}. Use optim.options.")
+        return self
+
 
 class TrainerSpec(Spec):
     max_steps: PositiveInt | None = None
-    """Steps to train for. Wins over `max_epochs`; with neither, the dataset's default budget."""
+    """Steps to train for. Wins over `max_epochs`; by default the dataset's own budget."""
+    max_pflop: PositiveFloat | None = None
+    """A budget of arithmetic instead: as many steps as fit in this many PFLOP."""
     max_epochs: PositiveInt | None = None
     """Passes over the training slices."""
+    accumulate_grad_batches: int = Field(1, ge=1, le=1024)
+    """Batches whose gradients make one step."""
+    gradient_clip_val: PositiveFloat | None = None
+    """The largest norm of a step's gradients."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """auto, cpu or gpu."""
     strategy: Literal["single", "ddp"] = "single"
@@ -59,7 +77,7 @@ class TrainerSpec(Spec):
     """`auto` is bf16 where the hardware has it."""
     cuda_graphs: bool = True
     """Replay each step as one CUDA graph, on a single GPU."""
-    validations: NonNegativeInt = 4
+    validations: int = Field(4, ge=0, le=1000)
     """Validation points on the learning curve."""
     validation_cases: PositiveInt = 6
     """Cases scored at each of them. The final score uses all."""
@@ -82,9 +100,11 @@ class TrainerSpec(Spec):
             )
 
     @model_validator(mode="after")
-    def _several_devices_need_ddp(self) -> Self:
+    def _settings_agree(self) -> Self:
         if self.world_size > 1 and self.strategy != "ddp":
             raise ValueError("Several devices for one run need trainer=ddp.")
+        if self.max_pflop and self.max_steps:
+            raise ValueError("Give trainer.max_pflop or trainer.max_steps, and null for the other.")
         return self
 
 
@@ -104,6 +124,7 @@ class JobSpec(NetworkSpec):
     """What segmentation and pretraining have in common."""
 
     optim: OptimSpec = OptimSpec()
+    callbacks: CallbackSpec = CallbackSpec()
     trainer: TrainerSpec = TrainerSpec()
     logger: LoggerSpec = LoggerSpec()
     seed: int = Field(0, ge=0, lt=2**32)
@@ -116,6 +137,14 @@ class JobSpec(NetworkSpec):
     """Where studies are written."""
     reuse_across_code: bool = False
     """Accept a run folder that differs only in the source code that made it."""
+
+    @model_validator(mode="after")
+    def _options_have_a_taker(self) -> Self:
+        for group, part in self:
+            idle = isinstance(part, Part) and part.options and not is_plugin(part.name)
+            if idle and part.name != "ema":
+                raise ValueError(f"{group}.options has no effect without {group}=module:Class.")
+        return self
 
 
 class TrainSpec(JobSpec):

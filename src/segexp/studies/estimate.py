@@ -22,14 +22,14 @@ class Cost:
 
 def measure_cost(job: Job) -> Cost:
     """Times the network's forward and backward pass on this machine, on noise."""
-    trainer, plan, batch_size = job.spec.trainer, job.dataset.plan, job.dataset.batch_size
+    trainer, plan, batch_size = job.spec.trainer, job.dataset.plan, job.samples_per_step
     hardware = Hardware.choose("cpu" if trainer.accelerator == "cpu" else "auto", trainer.precision)
     network = job.build_network()
     flops = batch_size * training_flops_per_slice(network, plan)
-    slices = _CPU_SLICES if hardware.device.type == "cpu" else batch_size
+    slices = _CPU_SLICES if hardware.device.type == "cpu" else job.dataset.batch_size
     images = torch.randn(slices, plan.in_channels, *plan.patch_size)
     images = images.to(hardware.device, memory_format=torch.channels_last)
-    hardware.place(network)
+    network.place(hardware.device)
 
     def timed_step() -> float:
         start = time.perf_counter()

@@ -1,74 +1,85 @@
-"""Refusing a study that would compare a network with itself.
+"""Refusing a study that would compare a run with itself.
 
-Different configs can build one network, so this looks at the networks: at their first weights,
-and where those agree, at what they compute.
+Different configs can train alike, so variants are told apart by what they do: their first
+weights, their batches, and where a few steps take them. The cheapest tests come first.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import islice
 
-import torch
+import numpy as np
 import xxhash
 from torch import Tensor
 
 from segexp.errors import UserError
 from segexp.files import digest
-from segexp.models.init import seeded
-from segexp.runs.fingerprint import training_recipe
 from segexp.runs.job import Job
+from segexp.training.optim import learning_rate
 
-_PROBE_PIXELS = 32
+_STEPS, _SAMPLES = 3, 4
+_BATCHES = 32  # enough to meet an augmentation that only one sample in fifty gets
+_RATES = 200
 
 
 def refuse_twins(jobs: Sequence[Job]) -> None:
-    by_variant = defaultdict(list)
-    for job in jobs:
-        by_variant[job.variant].append(job)
     # A variant's runs differ in seed and fold alone, so each pair needs one fold in common.
-    by_recipe = defaultdict(list)
-    for runs in by_variant.values():
-        for job in {job.spec.data.fold: job for job in runs}.values():
-            by_recipe[_recipe(job)].append(job)
-    groups = {tuple(job.variant for job in alike): alike for alike in by_recipe.values()}
-    for alike in groups.values():
-        by_weights = defaultdict(list)
-        for job in alike if len(alike) > 1 else ():
-            reseeded = replace(job, spec=job.spec.model_copy(update={"seed": 0}))
-            by_weights[_first_weights(reseeded)].append(reseeded)
-        for suspects in by_weights.values():
-            if len(suspects) > 1:
-                _refuse_equal_behaviour(suspects)
-
-
-def _recipe(job: Job) -> str:
-    return digest(training_recipe(job), job.spec.init.encoder_lr_scale, job.spec.scoring)
-
-
-def _first_weights(job: Job) -> str:
-    state = xxhash.xxh3_128()
-    for weight in job.build_network().parameters():
-        state.update(weight.detach().contiguous().numpy().tobytes() + bytes([weight.requires_grad]))
-    return state.hexdigest()
-
-
-def _refuse_equal_behaviour(jobs: Sequence[Job]) -> None:
-    behaviours = {job.variant: _behaviour(job) for job in jobs}
-    for (one, first), (other, second) in combinations(behaviours.items(), 2):
-        if first.shape == second.shape and torch.allclose(first, second, rtol=1e-5, atol=1e-7):
+    by_fold: dict[object, dict[str, Job]] = defaultdict(dict)
+    for job in jobs:
+        by_fold[job.spec.data.fold].setdefault(job.variant, job)
+    for variants in {tuple(variants): variants for variants in by_fold.values()}.values():
+        suspects = [
+            [replace(j, spec=j.spec.model_copy(update={"seed": 0})) for j in variants.values()]
+        ]
+        for feature in (_what_shows_only_later, _first_weights, _first_batches, _trained_weights):
+            suspects = [alike for group in suspects for alike in _alike(group, feature)]
+        for one, other, *_ in suspects:
             raise UserError(
-                f"'{one}' and '{other}' come to the same thing: one network, with the same first "
-                "weights, trained in the same way. Leave one out, or give it another study=."
+                f"'{one.variant}' and '{other.variant}' come to the same thing: the same batches "
+                "take the same first weights to the same place. Leave one out, or give it another "
+                "study=."
             )
 
 
-def _behaviour(job: Job) -> Tensor:
-    """Outputs and gradients in training mode, for one random input and one draw of dropout."""
-    network = job.build_network().train()
-    size = max(2 * network.stride, _PROBE_PIXELS)
-    with seeded(0, "probe"):
-        outputs = network.outputs(torch.randn(2, job.dataset.plan.in_channels, size, size))
-        torch.stack([(out * torch.randn_like(out)).mean() for out in outputs]).sum().backward()
-    gradients = [weight.grad for weight in network.parameters() if weight.grad is not None]
-    return torch.cat([part.detach().flatten() for part in (*outputs, *gradients)])
+def _alike(jobs: Sequence[Job], feature: Callable[[Job], Hashable]) -> list[list[Job]]:
+    groups = defaultdict(list)
+    for job in jobs if len(jobs) > 1 else ():
+        groups[feature(job)].append(job)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _what_shows_only_later(job: Job) -> str:
+    spec, dataset = job.spec, job.dataset
+    steps = np.linspace(0, job.steps - 1, _RATES).round().tolist()
+    later = {"precision", "stop_collapsed", "gradient_clip_val", "accumulate_grad_batches"}
+    return digest(
+        [job.steps, *(learning_rate(spec.optim, step, job.steps) for step in steps)],
+        [dataset.batch_size, dataset.content_digest("train"), dataset.content_digest("val")],
+        [spec.trainer.model_dump(include=later), spec.callbacks.model_dump()],
+        [spec.scoring.keeps_largest_component(dataset.plan), spec.scoring.flips],
+    )
+
+
+def _first_weights(job: Job) -> str:
+    return _digest(job.build_network().parameters())
+
+
+def _first_batches(job: Job) -> str:
+    from segexp.runs.trial import first_batches  # it imports Lightning
+
+    batches = islice(first_batches(job), _BATCHES)
+    return _digest(batch[key] for batch in batches for key in ("image", "target"))
+
+
+def _trained_weights(job: Job) -> str:
+    from segexp.runs.trial import weights_after
+
+    return _digest([weights_after(job, _STEPS, _SAMPLES)])
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
+    state = xxhash.xxh3_128()
+    for tensor in tensors:
+        state.update(tensor.detach().contiguous().numpy().tobytes())
+    return state.hexdigest()

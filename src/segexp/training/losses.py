@@ -1,24 +1,33 @@
-"""Losses of float32 logits against class probabilities, both (batch, classes, rows, columns)."""
+"""Losses of float32 logits against class probabilities, both (batch, classes, rows, columns).
 
-from collections.abc import Callable
+A pixel whose targets are all zero is ignored.
+"""
+
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as distributed
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from segexp.plugins import is_plugin
 from segexp.specs.train import LossSpec
+from segexp.training.foreign_losses import ForeignLoss
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _SMOOTHING = 1e-5
+_CERTAIN = 30.0  # a logit that leaves the other classes no probability in float32
 
 
 def build_loss(spec: LossSpec) -> Loss:
     """The default is ours, since MONAI's cannot sum over ranks and takes its softmax twice."""
-    own: dict[str, Loss] = {"dice_ce": dice_ce, "dice": dice, "ce": F.cross_entropy}
-    if spec.name in own:
-        return own[spec.name]
+    if is_plugin(spec.name):
+        return ForeignLoss.named(spec)
+    if spec.name == "ce":
+        return F.cross_entropy
+    if spec.name in ("dice", "dice_ce"):
+        return BatchDice(with_cross_entropy=spec.name == "dice_ce")
     from monai.losses import DiceLoss, FocalLoss
 
     if spec.name == "focal":
@@ -26,37 +35,63 @@ def build_loss(spec: LossSpec) -> Loss:
     return DiceLoss(softmax=True, squared_pred=True, smooth_nr=_SMOOTHING, smooth_dr=_SMOOTHING)
 
 
-def dice_ce(logits: Tensor, targets: Tensor) -> Tensor:
-    log_probabilities = logits.log_softmax(1)
-    cross_entropy = -(log_probabilities * targets).mean() * logits.shape[1]
-    return cross_entropy + _batch_dice_loss(log_probabilities.exp(), targets)
-
-
-def dice(logits: Tensor, targets: Tensor) -> Tensor:
-    return _batch_dice_loss(logits.softmax(1), targets)
-
-
-def _batch_dice_loss(probabilities: Tensor, targets: Tensor) -> Tensor:
+class BatchDice(nn.Module):
     """One Dice per foreground class over the whole batch, on all ranks."""
-    parts = (probabilities * targets, probabilities, targets)
-    sums = torch.stack([part.sum((0, 2, 3)) for part in parts])
-    if distributed.is_initialized():
-        totals = sums.detach().clone()
-        distributed.all_reduce(totals)
-        # The value is the total. DDP averages the ranks' gradients, where these must add up.
-        sums = totals + distributed.get_world_size() * (sums - sums.detach())
-    overlap, predicted, true = sums[:, 1:]
-    return 1 - ((2 * overlap + _SMOOTHING) / (predicted + true + _SMOOTHING)).mean()
+
+    def __init__(self, with_cross_entropy: bool) -> None:
+        super().__init__()
+        self.with_cross_entropy = with_cross_entropy
+        self.regions: Sequence[Sequence[int]] = ()  # if set, one Dice for each union of classes
+
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if not self.with_cross_entropy:
+            return self._dice_loss(logits.softmax(1), targets)
+        log_probabilities = logits.log_softmax(1)
+        cross_entropy = -(log_probabilities * targets).mean() * logits.shape[1]
+        return cross_entropy + self._dice_loss(log_probabilities.exp(), targets)
+
+    def _dice_loss(self, probabilities: Tensor, targets: Tensor) -> Tensor:
+        if self.regions:
+            probabilities, targets = self._by_region(probabilities), self._by_region(targets)
+        parts = (probabilities * targets, probabilities, targets)
+        sums = torch.stack([part.sum((0, *range(2, part.ndim))) for part in parts])
+        if distributed.is_initialized() and sums.requires_grad:
+            totals = sums.detach().clone()
+            distributed.all_reduce(totals)
+            # The value is the total. DDP averages the ranks' gradients, where these must add up.
+            sums = totals + distributed.get_world_size() * (sums - sums.detach())
+        overlap, predicted, true = sums[:, 1:]
+        return 1 - ((2 * overlap + _SMOOTHING) / (predicted + true + _SMOOTHING)).mean()
+
+    def _by_region(self, maps: Tensor) -> Tensor:
+        """The background, and then each region's probability."""
+        unions = [torch.stack([maps[:, one] for one in region]).sum(0) for region in self.regions]
+        return torch.stack([maps[:, 0], *unions], dim=1)
 
 
-def supervise(loss: Loss, outputs: list[Tensor], targets: Tensor) -> Tensor:
-    """The loss of each head against targets of its size; each coarser head counts half."""
+def supervise(
+    loss: Loss, outputs: list[Tensor], targets: Tensor, *, masked: bool = False
+) -> Tensor:
+    """The loss of each head against targets of its size; each coarser head counts half.
+
+    Ignored pixels are looked for only if `masked`.
+    """
     weights = [0.5**level for level in range(len(outputs))]
+    pool = F.adaptive_avg_pool2d if targets.ndim == 4 else F.adaptive_avg_pool3d
     terms = []
     for weight, logits in zip(weights, outputs, strict=True):
         if logits.shape != targets.shape:
-            targets = F.adaptive_avg_pool2d(targets, (logits.shape[2], logits.shape[3]))
+            targets = pool(targets, logits.shape[2:])  # type: ignore[arg-type]
         # Sums over an image overflow half precision.
         logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
-        terms.append(loss(logits, targets) * (weight / sum(weights)))
+        pair = _without_ignored(logits, targets) if masked else (logits, targets)
+        terms.append(loss(*pair) * (weight / sum(weights)))
     return torch.stack(terms).sum()
+
+
+def _without_ignored(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Ignored pixels become background that is predicted perfectly, which suits any loss."""
+    known = targets.sum(1, keepdim=True) > 0.999
+    background = torch.zeros_like(targets)
+    background[:, 0] = 1
+    return logits.where(known, _CERTAIN * (2 * background - 1)), targets.where(known, background)

@@ -1,123 +1,68 @@
-"""The LightningModule that segmentation and pretraining share."""
+"""What the LightningModules of all tasks share: the step, the optimiser and its schedule."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from segexp.hardware import Hardware
-from segexp.records.formats import FORMAT_VERSION, Status
-from segexp.seeds import derive_seed
-from segexp.specs.train import JobSpec
-from segexp.training.graphs import GraphedStep
-from segexp.training.optim import build_optimisers, learning_rate
+from segexp.records.formats import FORMAT_VERSION
+from segexp.specs.presets import Choice, choose
+from segexp.specs.train import OptimSpec
+from segexp.training.optim import build_optimizer, build_schedule
+
+Optim = Choice | OptimSpec | Callable[[Iterable[nn.Parameter]], Optimizer]
 
 
-@dataclass
-class Progress:
-    """All that a resumed run needs besides weights and optimiser state."""
+class TaskModule(pl.LightningModule):
+    """Subclasses give `batch_loss`, which a CUDA graph can capture, and `logit_layers`."""
 
-    steps_done: int = 0
-    seconds: float = 0.0
-    first_loss: float | None = None
-    history: list[dict[str, Any]] = field(default_factory=list)
-    outcome: Status | None = None  # set once training is over
-
-
-class StepModule(pl.LightningModule):
-    """Trains for a fixed number of steps, each a pure function of the weights, seed and position.
-
-    Subclasses give `batch_loss`. Optimisation is manual, so that the whole step can be one graph.
-    """
-
-    def __init__(
-        self,
-        network: nn.Module,
-        spec: JobSpec,
-        total_steps: int,
-        steps_per_epoch: float,
-        hardware: Hardware,
-    ) -> None:
+    def __init__(self, optim: Optim) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.network = network.to(memory_format=torch.channels_last)
-        self.spec, self.total_steps, self.hardware = spec, total_steps, hardware
-        self.steps_per_epoch = steps_per_epoch
-        self.progress = Progress()
-        self.rate = 0.0
-        self.before_update: list[Callable[[], None]] = []  # these see each step's gradients
-        # Summed on the device and read now and then, because reading waits for the GPU.
-        self.loss_sum = torch.zeros(())
+        self.optim = optim if callable(optim) else choose(OptimSpec, "optim", optim)
 
-    def batch_loss(self, *batch: Tensor) -> Tensor:
+    def batch_loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
 
-    def checkpoint_record(self) -> dict[str, Any]:
-        """Plain values that say what the weights are, for whoever loads them."""
-        return {"config": self.spec.model_dump(mode="json")}
+    def logit_layers(self) -> list[nn.Module]:
+        raise NotImplementedError
 
-    def configure_optimizers(self) -> list[Optimizer]:
-        return build_optimisers(self.spec, self.network)
+    def lr_scales(self) -> Mapping[nn.Module, float]:
+        """Parts that learn at a multiple of the rate."""
+        return {}
 
-    def on_train_start(self) -> None:
-        self.loss_sum = self.loss_sum.to(self.device)
-        self._groups = [g for optimiser in self.trainer.optimizers for g in optimiser.param_groups]
-        for group in self._groups:
-            # A checkpoint may have been written on another kind of device.
-            group["lr"] = group["lr"].to(self.device)
-            if "capturable" in group:
-                group["capturable"] = self.device.type == "cuda"
-        trainer = self.spec.trainer
-        graphed = trainer.cuda_graphs and self.device.type == "cuda" and trainer.world_size == 1
-        self._take_step = GraphedStep(self._step, self.device) if graphed else self._eager_step
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        loss = self.batch_loss(batch)
+        self.log("train/loss", loss, prog_bar=True)
+        return loss
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, index: int) -> Any:
-        return batch  # a graph copies it straight into its own inputs
+    def build_optimizer(self) -> Optimizer:
+        if callable(self.optim):
+            return self.optim(self.parameters())
+        return build_optimizer(self.optim, self, self.logit_layers(), self.lr_scales())
 
-    def training_step(self, batch: Sequence[Tensor]) -> None:
-        step = self.progress.steps_done
-        self.rate = learning_rate(self.spec.optim, step, self.total_steps)
-        for group in self._groups:
-            group["lr"].fill_(self.rate * group["lr_scale"])
-        self._generator().manual_seed(
-            derive_seed(self.spec.seed, "dropout", f"{step}/{self.global_rank}")
-        )
-        self._take_step(*batch)
-        self.progress.steps_done += 1
+    def configure_optimizers(self) -> Any:
+        optimizer, steps = self.build_optimizer(), self.trainer.estimated_stepping_batches
+        if callable(self.optim) or not 0 < steps < math.inf:
+            return optimizer
+        schedule = build_schedule(optimizer, self.optim, int(steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Lightning refuses to clip for fused optimisers, though only fp16's scaler is a reason."""
+        if getattr(self.trainer.precision_plugin, "scaler", None):
+            self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif gradient_clip_val and gradient_clip_algorithm == "value":
+            self.trainer.precision_plugin.clip_grad_by_value(optimizer, gradient_clip_val)
+        elif gradient_clip_val:
+            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        del checkpoint["loops"]  # the data continue from `steps_done`, with no loop state
-        checkpoint["segexp"] = {
-            "format_version": FORMAT_VERSION,
-            "loss_sum": self.loss_sum,
-            "hardware": str(self.hardware),
-            **self.checkpoint_record(),
-            **asdict(self.progress),
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        record = checkpoint["segexp"]
-        self.progress = Progress(**{name: record[name] for name in asdict(self.progress)})
-        self.loss_sum = record["loss_sum"].clone()
-
-    def _eager_step(self, *batch: Tensor) -> None:
-        self._step(*(part.to(self.device, non_blocking=True) for part in batch))
-
-    def _step(self, *batch: Tensor) -> None:
-        loss = self.batch_loss(*batch)
-        self.manual_backward(loss)
-        for look in self.before_update:
-            look()
-        for optimiser in self.trainer.optimizers:
-            optimiser.step()
-            optimiser.zero_grad()
-        self.loss_sum += loss.detach()
-
-    def _generator(self) -> torch.Generator:
-        if self.device.type == "cuda":
-            return torch.cuda.default_generators[self.device.index]
-        return torch.default_generator
+        checkpoint.setdefault("segexp", {})["format_version"] = FORMAT_VERSION

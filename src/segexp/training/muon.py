@@ -1,50 +1,86 @@
-"""Muon (Jordan et al. 2024) for convolution kernels in channels-last memory.
+"""Muon (Jordan et al. 2024) for convolution kernels.
 
 torch's own takes matrices only, and iterates on each in turn. Here kernels are flattened, and the
 iteration runs in batches on their small Gram matrices, which takes a third of the arithmetic.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_MOMENTUM = 0.95
+_ADAMW_SECOND_BETA = 0.99
 _ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that both share a rate
 
 
 class Muon(torch.optim.Optimizer):
-    """Each group needs an `lr`, as a tensor on the parameters' device, and a `weight_decay`."""
+    """Muon for the groups marked `orthogonal`, and AdamW for the others, at one rate."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]], momentum: float) -> None:
-        super().__init__(groups, {"momentum": momentum})
-        torch.set_float32_matmul_precision("highest")  # in TF32 the iteration would blow up
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, beta: float = 0.9) -> None:
+        # `fused` tells torch that AdamW's step counts belong on the parameters' device.
+        defaults = {"lr": lr, "weight_decay": 0.0, "orthogonal": True, "fused": True}
+        super().__init__(groups, defaults | {"betas": (beta, _ADAMW_SECOND_BETA)})
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure and closure()
         for group in self.param_groups:
-            kernels = group["params"]
-            gradients = [kernel.grad for kernel in kernels]
-            for kernel in kernels:
-                if "momentum" not in self.state[kernel]:
-                    self.state[kernel]["momentum"] = torch.zeros_like(kernel)
-            momenta = [self.state[kernel]["momentum"] for kernel in kernels]
-            torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-            nesterov = torch._foreach_lerp(gradients, momenta, group["momentum"])
-            torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
+            if used := [weight for weight in group["params"] if weight.grad is not None]:
+                (self._orthogonal_step if group["orthogonal"] else self._adamw_step)(group, used)
+        return loss
 
-            by_rows = defaultdict(list)
-            for pair in zip(kernels, nesterov, strict=True):
-                weights, direction = map(_wide_matrix, pair)
-                by_rows[len(weights)].append((weights, direction))
+    def _orthogonal_step(self, group: dict[str, Any], kernels: list[Tensor]) -> None:
+        gradients: Any = [kernel.grad for kernel in kernels]
+        momenta = self._buffers("momentum", kernels, torch.zeros_like)
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        nesterov = torch._foreach_lerp(gradients, momenta, _MOMENTUM)
+        torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
+
+        by_rows = defaultdict(list)
+        for kernel, direction in zip(kernels, nesterov, strict=True):
+            weights, direction = _wide_matrices(kernel, direction)
+            by_rows[len(weights)].append((weights, direction))
+        with _in_full_float32():
             for members in by_rows.values():
                 grams = torch.stack([direction @ direction.T for _, direction in members])
                 factors = orthogonalising_factors(grams) * group["lr"]
                 for (weights, direction), factor in zip(members, factors, strict=True):
                     weights.addmm_(factor, direction, alpha=-_ADAMW_RMS * weights.shape[1] ** 0.5)
+
+    def _adamw_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        gradients: Any = [weight.grad for weight in weights]
+        adamw(
+            weights,
+            gradients,
+            self._buffers("exp_avg", weights, torch.zeros_like),
+            self._buffers("exp_avg_sq", weights, torch.zeros_like),
+            [],
+            self._buffers("step", weights, lambda weight: weight.new_zeros((), dtype=torch.float)),
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _buffers(
+        self, name: str, weights: list[Tensor], make: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = make(weight)
+        return [self.state[weight][name] for weight in weights]
 
 
 def orthogonalising_factors(grams: Tensor) -> Tensor:
@@ -64,7 +100,20 @@ def orthogonalising_factors(grams: Tensor) -> Tensor:
     return factors * squared_norms.rsqrt()
 
 
-def _wide_matrix(kernel: Tensor) -> Tensor:
-    """A view with no more rows than columns."""
-    matrix = kernel.permute(0, 2, 3, 1).view(len(kernel), -1)
-    return matrix if len(matrix) <= matrix.shape[1] else matrix.T
+def _wide_matrices(kernel: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+    """A view of the kernel with no more rows than columns, and the direction laid out alike."""
+    if not kernel.is_contiguous():  # channels last
+        kernel, direction = kernel.movedim(1, -1), direction.movedim(1, -1)
+    kernel, direction = kernel.view(len(kernel), -1), direction.reshape(len(kernel), -1)
+    return (kernel, direction) if len(kernel) <= kernel.shape[1] else (kernel.T, direction.T)
+
+
+@contextmanager
+def _in_full_float32() -> Iterator[None]:
+    """In TF32 the iteration would blow up."""
+    matmul = torch.backends.cuda.matmul
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier

@@ -2,14 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
-from segexp.specs.train import JobSpec, OptimSpec
+from segexp.errors import UserError
+from segexp.models.layers import convolutions
+from segexp.plugins import construct, find_class, is_plugin, parameters_of
+from segexp.specs.train import OptimSpec
 from segexp.training.muon import Muon
 
 # Each maps the share of the decay that has passed to a share of the peak rate.
@@ -19,7 +23,6 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "poly": lambda passed: (1 - passed) ** 0.9,
     "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
 }
-_MUON_MOMENTUM = 0.95
 
 
 def learning_rate(spec: OptimSpec, step: int, total_steps: int) -> float:
@@ -27,41 +30,67 @@ def learning_rate(spec: OptimSpec, step: int, total_steps: int) -> float:
     if step + 1 < warmup_steps:
         return spec.lr * (step + 1) / warmup_steps
     start = max(warmup_steps, spec.hold * total_steps)
-    return spec.lr * SCHEDULES[spec.schedule](max(step - start, 0) / max(total_steps - start, 1))
+    passed = max(step - start, 0) / max(total_steps - start, 1)
+    return spec.lr * SCHEDULES[spec.schedule](min(passed, 1))
 
 
-def build_optimisers(spec: JobSpec, network: nn.Module) -> list[Optimizer]:
-    """Rates are tensors, which a captured CUDA graph can read anew at each replay."""
-    optim = spec.optim
-    device = next(network.parameters()).device
-    hidden_kernels = _hidden_kernels(network) if optim.name == "muon" else set()
+def build_schedule(optimizer: Optimizer, spec: OptimSpec, total_steps: int) -> LambdaLR:
+    return LambdaLR(optimizer, lambda step: learning_rate(spec, step, total_steps) / spec.lr)
+
+
+def build_optimizer(
+    spec: OptimSpec,
+    module: nn.Module,
+    logit_layers: Iterable[nn.Module] = (),
+    lr_scales: Mapping[nn.Module, float] | None = None,
+) -> Optimizer:
+    """`lr_scales` gives parts of the module a multiple of the rate."""
+    hidden = _hidden_kernels(module, logit_layers) if spec.name == "muon" else set()
+    scales = {p: scale for part, scale in (lr_scales or {}).items() for p in part.parameters()}
+    kernels = {layer.weight for layer in convolutions(module)}
     members = defaultdict(list)
-    for name, parameter in network.named_parameters():
-        if parameter.requires_grad:
-            decays = optim.name in ("sgd", "adam") or parameter.ndim in (2, 4)
-            scale = spec.init.encoder_lr_scale if name.startswith("encoder.") else 1.0
-            members[name in hidden_kernels, optim.weight_decay * decays, scale].append(parameter)
-    groups: dict[bool, list[dict[str, Any]]] = defaultdict(list)
-    for (for_muon, decay, scale), parameters in members.items():
-        rate = torch.zeros((), device=device)
-        groups[for_muon].append(
-            {"params": parameters, "lr": rate, "lr_scale": scale, "weight_decay": decay}
-        )
-
-    if optim.name == "sgd":
-        return [torch.optim.SGD(groups[False], momentum=optim.momentum, fused=True)]
-    kind = torch.optim.Adam if optim.name == "adam" else torch.optim.AdamW
-    betas = (optim.momentum, 0.99 if optim.name == "muon" else 0.999)
-    adam = kind(groups[False], betas=betas, fused=True, capturable=device.type == "cuda")
-    return [adam, Muon(groups[True], _MUON_MOMENTUM)] if groups[True] else [adam]
-
-
-def _hidden_kernels(network: nn.Module) -> set[str]:
-    """Not those that read the image or write the logits, nor depthwise ones."""
-    kernels = [
-        name
-        for name, parameter in network.named_parameters()
-        if parameter.ndim == 4 and min(parameter.shape[:2]) > 1
+    for weight in module.parameters():
+        if weight.requires_grad:
+            decays = spec.name in ("sgd", "adam") or weight.ndim == 2 or weight in kernels
+            members[weight in hidden, decays, scales.get(weight, 1.0)].append(weight)
+    groups = [
+        {"params": weights, "lr": spec.lr * scale, "weight_decay": spec.weight_decay * decays}
+        | ({"orthogonal": orthogonal} if spec.name == "muon" else {})
+        for (orthogonal, decays, scale), weights in members.items()
     ]
-    first = next(name for name, parameter in network.named_parameters() if parameter.ndim == 4)
-    return {name for name in kernels if name != first and "head" not in name}
+    if is_plugin(spec.name):
+        return _foreign_optimizer(spec, groups)
+    if spec.name == "muon":
+        return Muon(groups, spec.lr, spec.momentum)
+    if spec.name == "sgd":
+        return torch.optim.SGD(groups, spec.lr, spec.momentum, fused=True)
+    kind = torch.optim.Adam if spec.name == "adam" else torch.optim.AdamW
+    return kind(groups, spec.lr, (spec.momentum, 0.999), fused=True)
+
+
+def _foreign_optimizer(spec: OptimSpec, groups: list[dict[str, Any]]) -> Optimizer:
+    """The recipe's weight decay is applied here: as an L2 penalty it would be far too strong."""
+    kind = find_class(spec.name, {}, Optimizer)
+    if "lr" in spec.options:
+        raise UserError("Give the rate as optim.lr, which the schedule and tuning act on.")
+    own_decay = "weight_decay" in spec.options
+    for group in groups:
+        group["kernel_decay"] = group.pop("weight_decay") * (not own_decay)
+    options = {"weight_decay": 0.0} if "weight_decay" in parameters_of(kind) else {}
+    optimizer = construct(spec.name, kind, groups, lr=spec.lr, **options | spec.options)
+    optimizer.register_step_post_hook(_decay_kernels)
+    return optimizer
+
+
+@torch.no_grad()
+def _decay_kernels(optimizer: Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups:
+        if group["kernel_decay"]:
+            torch._foreach_mul_(group["params"], 1 - group["lr"] * group["kernel_decay"])
+
+
+def _hidden_kernels(module: nn.Module, logit_layers: Iterable[nn.Module]) -> set[Tensor]:
+    """Not those that read the image or write the logits, nor depthwise ones."""
+    outer = {weight for layer in logit_layers for weight in layer.parameters()}
+    kernels = [layer.weight for layer in convolutions(module)[1:]]
+    return {kernel for kernel in kernels if min(kernel.shape[:2]) > 1} - outer

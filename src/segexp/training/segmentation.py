@@ -1,87 +1,232 @@
-"""Segmentation's LightningDataModule and LightningModule."""
+"""The LightningModule that trains any network to segment."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Mapping
 from typing import Any
 
-import pytorch_lightning as pl
+import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as distributed
+import xxhash
+from torch import Tensor, nn
 
-from segexp.data.augment import Augmenter
-from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
-from segexp.data.cache import cached_cases
+from segexp.data.labels import IGNORED, annotated_part
+from segexp.data.modules.segmentation import CaseSource
+from segexp.errors import UserError
+from segexp.evaluation.scorecard import Scorecard
+from segexp.evaluation.scoring import read_scan
 from segexp.hardware import Hardware
+from segexp.inference.segmenter import Member, Segmenter
+from segexp.metrics.cases import score_classes
+from segexp.metrics.summary import summarize
+from segexp.models.build import describe_network, rebuild_network
+from segexp.models.foreign import Foreign
 from segexp.models.network import Network
-from segexp.runs.job import Job
-from segexp.training.losses import build_loss, supervise
-from segexp.training.module import StepModule
+from segexp.models.unet import UNet
+from segexp.specs.data import Plan
+from segexp.specs.presets import Choice, choose
+from segexp.specs.train import LossSpec, OptimSpec, ScoringSpec, TrainSpec
+from segexp.training.foreign_losses import ForeignLoss
+from segexp.training.losses import BatchDice, Loss, build_loss, supervise
+from segexp.training.module import Optim, TaskModule
+from segexp.user_code import user_code, warn_if_edited
+from segexp.volumes.volume import as_stored
 
-_RESIDENT_SHARE = 0.25  # of the GPU's free memory
+Row = dict[str, Any]
 
 
-class SliceDataModule(pl.LightningDataModule):
-    """Training patches. The host picks them, and `materialise` makes them on the device."""
+class SegmentationModule(TaskModule):
+    """Trains `network`, which takes images to logits with the background as class 0.
 
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.job, dataset = job, job.dataset
-        self.slices = Slices(cached_cases(dataset, dataset.cases("train")))
-        share, seed = job.spec.data.foreground_share, job.spec.seed
-        self.sampler = PatchSampler(self.slices, dataset.plan, dataset.batch_size, share, seed)
+    Args:
+        network: Any `nn.Module`. It may return a list, whose coarser logits are supervised too.
+        loss: A name as on the command line, such as "dice" or "monai.losses:TverskyLoss"; a dict
+            with `name` and `options`; or a callable of logits and targets.
+        optim: A name as on the command line; a dict of values, such as {"name": "adamw",
+            "lr": 1e-3}; or a callable that takes the parameters and gives an optimiser.
+        largest_component: Whether to drop stray components before scoring; by default as the
+            data's plan says.
+
+    A batch is a dict with `image` and `label`, or that pair. Labels are class indices, with or
+    without a channel axis, or one-hot; 255 is ignored. Logs `train/loss`, `val/mean_dice` and
+    `val/dice/CLASS`, and likewise for `test`. Each case of segexp's DataModules is scored in 3D
+    on its untouched labels; with other loaders, each sample counts as a case.
+    """
+
+    adapter: Network
+
+    def __init__(
+        self,
+        network: nn.Module | Mapping[str, Any] | None,
+        loss: Choice | LossSpec | Loss = "dice_ce",
+        optim: Optim = "muon",
+        largest_component: bool | None = None,
+    ) -> None:
+        super().__init__(optim)
+        if network is None or loss is None or optim is None:
+            missing = "network" if network is None else "loss" if loss is None else "optim"
+            raise UserError(f"A checkpoint holds no code. Pass your own object as {missing}=.")
+        self.network = rebuild_network(network) if isinstance(network, Mapping) else network
+        # Not a submodule, so that the checkpoint names the weights as `network` does.
+        vars(self)["adapter"] = (
+            self.network if isinstance(self.network, Network) else Foreign(self.network)
+        )
+        chosen = None if callable(loss) else choose(LossSpec, "loss", loss)
+        self.loss = ForeignLoss(loss) if callable(loss) else build_loss(chosen or LossSpec())
+        self.scoring = ScoringSpec(largest_component=largest_component)
+        self.plan: Plan | None = None
+        self._rows: dict[str, list[Row]] = {}
+        self._all_constant = True
+        # Plain values only, so that the checkpoint loads without unpickling.
+        plain = {
+            "network": describe_network(self.network),
+            "loss": chosen and chosen.model_dump(mode="json"),
+            "optim": self.optim.model_dump() if isinstance(self.optim, OptimSpec) else None,
+            "largest_component": largest_component,
+        }
+        self.save_hyperparameters(plain, logger=False)
+        own_class = f"{type(self.network).__module__}:{type(self.network).__name__}"
+        self._user_code = user_code([plain, *[own_class] * (not plain["network"])])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._outputs(images)[0]
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        self.place_on(self.trainer.strategy.root_device)
+        if isinstance(plan := getattr(self.trainer.datamodule, "plan", None), Plan):  # type: ignore[attr-defined]
+            self.follow(plan)
 
-    def place_on(self, device: torch.device) -> None:
-        self.pinned = device.type == "cuda"
-        self.augmenter = Augmenter(self.job.spec.augment, self.job.dataset.plan, device)
-        size = self.augmenter.window_size
-        canvas_bytes = 2 * torch.Size(ResidentWindows.canvas_shape(self.slices)).numel()
-        fits = self.pinned and canvas_bytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-        self.windows = (
-            ResidentWindows(self.slices, size, device)
-            if fits
-            else StreamedWindows(self.slices, size)
+    def follow(self, plan: Plan) -> None:
+        """Prepare for the data that this plan describes."""
+        self.plan = plan
+        self.adapter.fit_to(plan)
+        self.adapter.place(self.device)
+        if isinstance(self.loss, BatchDice):
+            self.loss.regions = plan.region_indices
+
+    def batch_loss(self, batch: Any) -> Tensor:
+        images, labels = _images_and_labels(batch)
+        outputs = self._outputs(images)
+        with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
+            if isinstance(batch, Mapping) and "target" in batch:
+                masked = self.plan is None or self.plan.ignore_label is not None
+                return supervise(self.loss, outputs, batch["target"], masked=masked)
+            return supervise(self.loss, outputs, _targets(labels, outputs[0]), masked=True)
+
+    def logit_layers(self) -> list[nn.Module]:
+        return self.adapter.logit_layers()
+
+    def lr_scales(self) -> Mapping[nn.Module, float]:
+        if not isinstance(self.network, UNet):
+            return {}
+        return {self.network.encoder: self.network.spec.init.encoder_lr_scale}
+
+    def validation_step(self, batch: Any, batch_idx: int = 0) -> None:
+        if isinstance(batch, Mapping) and isinstance(batch.get("source"), CaseSource):
+            self._score_case(batch["source"])
+        else:
+            self._score_samples(*_images_and_labels(batch))
+
+    def test_step(self, batch: Any, batch_idx: int = 0) -> None:
+        self.validation_step(batch)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0) -> Tensor | np.ndarray:
+        """A case's label map as `predict` would write it, or other batches' class indices."""
+        if isinstance(batch, Mapping) and isinstance(source := batch.get("source"), CaseSource):
+            segmenter = self._segmenter(source.dataset.plan)
+            image = read_scan(source.dataset, source.case, segmenter.plan).image
+            return as_stored(segmenter.label_ids(segmenter.predict_volume(image)[None]), image)
+        images = batch["image"] if isinstance(batch, Mapping) else batch
+        return self(images if isinstance(images, Tensor) else images[0]).argmax(1)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add what `load_run` needs, where the DataModule knows it."""
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["segexp"].setdefault("user_code", self._user_code)
+        if describe := getattr(self.trainer.datamodule, "describe", None):  # type: ignore[attr-defined]
+            described = describe()
+            described["config"]["scoring"] = self.scoring.model_dump(mode="json")
+            checkpoint["segexp"] = described | checkpoint["segexp"]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        warn_if_edited(checkpoint.get("segexp", {}).get("user_code", {}), "this checkpoint")
+
+    def _outputs(self, images: Tensor) -> list[Tensor]:
+        return self.adapter.outputs(images.as_subclass(Tensor))  # MONAI's tensors are slower
+
+    def _segmenter(self, plan: Plan) -> Segmenter:
+        self.adapter.fit_to(plan)
+        hardware = Hardware(self.device, bf16=torch.is_autocast_enabled(self.device.type))
+        return Segmenter([Member(self.adapter, plan, TrainSpec())], hardware, self.scoring)
+
+    def _score_case(self, source: CaseSource) -> None:
+        plan = source.dataset.plan
+        scan, card = read_scan(source.dataset, source.case, plan), Scorecard.of(plan, "val")
+        card.add(source.case, self._segmenter(plan).predict_volume(scan.image), scan.truth, None)
+        self._all_constant &= card.constant
+        self._rows[source.case.name] = card.rows if source.held_out else []
+
+    def _score_samples(self, images: Tensor, labels: Tensor) -> None:
+        logits = self(images)
+        classes = {index: str(index) for index in range(1, logits.shape[1])}
+        for image, *pair in zip(images, logits.argmax(1), _indices(labels, logits), strict=True):
+            pred, truth = annotated_part(*(one.byte().cpu().numpy() for one in pair))
+            self._all_constant &= bool(pred.min() == pred.max())
+            # Ranks are given some samples twice, to even out their shares.
+            name = xxhash.xxh3_64_hexdigest(image.float().cpu().numpy().tobytes() + truth.tobytes())
+            self._rows[name] = score_classes(pred, truth, None, classes)
+
+    def _log_scores(self, split: str) -> None:
+        shares = [(self._rows, self._all_constant)] * self.trainer.world_size
+        if self.trainer.world_size > 1:
+            distributed.all_gather_object(shares, shares[0])
+        self._rows, self._all_constant = {}, True
+        cases = {name: rows for share, _ in shares for name, rows in share.items()}
+        self.log(f"{split}/constant", float(all(constant for _, constant in shares)))
+        if rows := [row for name in sorted(cases) for row in cases[name]]:
+            scores = summarize(rows)
+            self.log(f"{split}/mean_dice", _number(scores.mean_dice), prog_bar=True)
+            for name, values in scores.per_class.items():
+                self.log(f"{split}/dice/{name}", _number(values["dice"]))
+
+
+def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(batch, Mapping) and {"image", "label"} <= batch.keys():
+        return batch["image"], batch["label"]
+    if isinstance(batch, list | tuple) and len(batch) == 2:
+        return batch[0], batch[1]
+    raise UserError("A batch must be a dict with `image` and `label`, or a pair of them.")
+
+
+def _indices(labels: Tensor, logits: Tensor) -> Tensor:
+    """Labels in any of their forms as class indices, without a channel axis."""
+    labels, classes = labels.as_subclass(Tensor), logits.shape[1]
+    if labels.shape == logits.shape:
+        return labels.argmax(1)
+    if labels.numel() * classes != logits.numel():
+        raise UserError(
+            f"Labels of {list(labels.shape)} do not fit logits of {list(logits.shape)}."
         )
-
-    def train_dataloader(self) -> Iterator[tuple[Tensor, ...]]:
-        assert self.trainer is not None
-        module: Any = self.trainer.lightning_module
-        # Every rank draws the whole batch and keeps its share, so devices change no sample.
-        share = slice(self.trainer.global_rank, None, self.trainer.world_size)
-        return (
-            self.batch(step, share) for step in range(module.progress.steps_done, self.job.steps)
+    indices = labels.reshape(logits[:, 0].shape).long()
+    if len(wrong := indices[((indices < 0) | (indices >= classes)) & (indices != IGNORED)]):
+        raise UserError(
+            f"A label is {int(wrong[0])}, but the network has {classes} outputs. It needs one for "
+            "each class, and one for the background, 0."
         )
-
-    def batch(self, step: int, share: slice = slice(None)) -> tuple[Tensor, ...]:
-        places = self.sampler.places(step)
-        draws = self.augmenter.draw(self.job.spec.seed, step, len(places))
-        parts = (self.windows.on_host(places[share]), draws[share])
-        return tuple(part.pin_memory() for part in parts) if self.pinned else parts
-
-    def materialise(self, windows: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        return self.augmenter(self.windows.on_device(windows), draws)
+    return indices
 
 
-class Segmentation(StepModule):
-    network: Network
+def _targets(labels: Tensor, logits: Tensor) -> Tensor:
+    if labels.shape == logits.shape:
+        return labels.as_subclass(Tensor).float()
+    indices = _indices(labels, logits)
+    return torch.stack([indices == index for index in range(logits.shape[1])], dim=1).float()
 
-    def __init__(self, job: Job, data: SliceDataModule, hardware: Hardware) -> None:
-        steps_per_epoch = len(data.slices) / job.dataset.batch_size
-        super().__init__(job.build_network(), job.spec, job.steps, steps_per_epoch, hardware)
-        self.job, self.materialise, self.loss = job, data.materialise, build_loss(job.spec.loss)
 
-    def batch_loss(self, *batch: Tensor) -> Tensor:
-        images, targets = self.materialise(*batch)
-        with self.hardware.autocast():
-            outputs = self.network.outputs(images)
-        return supervise(self.loss, outputs, targets)
-
-    def checkpoint_record(self) -> dict[str, Any]:
-        dataset = self.job.dataset
-        return super().checkpoint_record() | {
-            "plan": dataset.plan.model_dump(mode="json"),
-            # Hashes, so that reuse of these weights can be checked for leaks without any names.
-            "train_scans": self.job.train_scans,
-        }
+def _number(score: float | None) -> float:
+    return math.nan if score is None else score

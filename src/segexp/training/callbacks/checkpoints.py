@@ -4,6 +4,7 @@ import io
 import signal
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,8 @@ class Checkpointer(pl.Callback):
     Lightning's own handler talks to the other ranks in mid-step, and hangs.
     """
 
-    def __init__(self, path: Path, interval_seconds: float) -> None:
-        self.path, self.interval_seconds = path, interval_seconds
+    def __init__(self, path: Path, interval_seconds: float, record: Mapping[str, Any]) -> None:
+        self.path, self.interval_seconds, self.record = path, interval_seconds, record
         self.received = 0
         self.handlers: dict[int, Any] = {}
 
@@ -53,16 +54,41 @@ class Checkpointer(pl.Callback):
         if trainer.received_sigterm:
             raise SystemExit(128 + signal.SIGTERM)  # Lightning would exit with 0
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: object) -> None:
-        over = module.progress.outcome is not None
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        stepped = (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        about_to_validate = trainer.enable_validation and trainer.val_check_batch == 1
+        if stepped and not about_to_validate:
+            self._between_steps(trainer, module)
+
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._between_steps(trainer, module)
+
+    def on_train_end(self, trainer: pl.Trainer, module: Any) -> None:
+        trainer.save_checkpoint(self.path, weights_only=False)
+        self._restore_handlers()
+        if trainer.world_size == 1 and self.received in (signal.SIGTERM, signal.SIGINT):
+            raise SystemExit(128 + self.received)
+
+    def on_exception(self, *_: object) -> None:
+        self._restore_handlers()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
+        checkpoint.setdefault("segexp", {}).update(self.record)
+
+    def _between_steps(self, trainer: pl.Trainer, module: Any) -> None:
+        if trainer.should_stop or trainer.global_step == trainer.max_steps:
+            return  # other callbacks may still change the weights before `on_train_end`
         received, due = self.received, time.monotonic() - self.saved_at >= self.interval_seconds
         if trainer.world_size > 1:
-            if module.progress.steps_done % _STEPS_BETWEEN_VOTES and not over:
+            if trainer.global_step % _STEPS_BETWEEN_VOTES:
                 return
             votes = torch.tensor([received, due], device=module.device)
             torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MAX)
             received, due = votes.tolist()
-        if over or received or due:
+        if received or due:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
         if received in (signal.SIGTERM, signal.SIGINT):
@@ -71,12 +97,9 @@ class Checkpointer(pl.Callback):
             self.received = 0
             self.handlers[received](received, None)
 
-    def on_train_end(self, *_: object) -> None:
+    def _restore_handlers(self) -> None:
         while self.handlers:
             signal.signal(*self.handlers.popitem())
-
-    def on_exception(self, *_: object) -> None:
-        self.on_train_end()
 
     def _note(self, number: int, frame: object) -> None:
         if number == self.received == signal.SIGINT:  # a second Ctrl-C does not wait

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from segexp.models.anatomy import Layer, trace_layers
 from segexp.records.tables import read_table, write_table
-from segexp.tracking.tracker import Tracker
+from segexp.tracking.loggers import log_histograms
 
 NEAR_ZERO = 1e-6
 # Of log10 |gradient|. The first and last bins also hold all that lies beyond them.
@@ -74,10 +74,10 @@ def layer_record(layer: Layer) -> dict[str, Any]:
 
 
 class GradientRecorder(pl.Callback):
-    """Writes a row per layer and recorded step, and mirrors them to W&B."""
+    """Writes a row per layer and recorded step, and mirrors them to the logger."""
 
-    def __init__(self, path: Path, tracker: Tracker, image_shape: Sequence[int]) -> None:
-        self.path, self.tracker, self.image_shape = path, tracker, image_shape
+    def __init__(self, path: Path, image_shape: Sequence[int]) -> None:
+        self.path, self.image_shape = path, image_shape
 
     def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
         if not trainer.is_global_zero:
@@ -86,15 +86,16 @@ class GradientRecorder(pl.Callback):
         self.layers = [layer for layer in layers if layer.module.weight.requires_grad]
         self.weights = [layer.module.weight for layer in self.layers]
         self.kept = [torch.zeros_like(weight) for weight in self.weights]
-        module.before_update.append(self._keep)
         earlier = read_table(self.path).to_dict("records") if self.path.exists() else []
-        self.rows = [row for row in earlier if row["step"] <= module.progress.steps_done]
+        self.rows = [row for row in earlier if row["step"] <= trainer.global_step]
+        self.step = trainer.global_step
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: object) -> None:
-        step, total = module.progress.steps_done, module.total_steps
+        step, total = trainer.global_step, trainer.max_steps
         due = step in (1, total) or step % math.ceil(total / _RECORDINGS) == 0
-        if not (trainer.is_global_zero and (due or module.progress.outcome)):
+        if not (trainer.is_global_zero and step > self.step and (due or trainer.should_stop)):
             return
+        self.step = step
         flows = dict(zip(self.layers, map(Flow.of, self.weights, self.kept), strict=True))
         self.rows += [{"step": step} | layer_record(k) | v.measures() for k, v in flows.items()]
         write_table(self.path, self.rows)
@@ -106,8 +107,14 @@ class GradientRecorder(pl.Callback):
             for part, flow in parts.items()
             for name in ("gradient_to_weight", "near_zero_share")
         }
-        self.tracker.log({"step": step} | values, histograms)
+        if trainer.logger:
+            trainer.logger.log_metrics(values, step)
+        log_histograms(trainer.logger, histograms, step)
 
-    def _keep(self) -> None:
+    def on_before_optimizer_step(self, trainer: pl.Trainer, *_: object) -> None:
         """Only a copy, as a captured CUDA graph repeats this at every step and cannot wait."""
-        torch._foreach_copy_(self.kept, [weight.grad for weight in self.weights])  # type: ignore[misc]
+        if trainer.is_global_zero:
+            pairs = zip(self.kept, (weight.grad for weight in self.weights), strict=True)
+            torch._foreach_copy_(
+                *zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+            )

@@ -1,18 +1,21 @@
-"""Watching a run: its curves, and whether it has diverged or collapsed."""
+"""Watching a run: its curves, when it validates, and whether it has diverged or collapsed."""
 
 import math
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 
-from segexp.records.folders import RunFolder
+from segexp.records.formats import Status
 from segexp.records.tables import write_table
-from segexp.tracking.tracker import Tracker
-from segexp.training.module import StepModule
 
+NEVER = sys.maxsize  # as one of the Trainer's intervals
 _HISTORY_ROWS = 100
 _FEWEST_STEPS_A_ROW = 10
 _BLOW_UP = 20  # a loss this many times the first one has diverged, finite or not
@@ -23,84 +26,130 @@ _USELESS_DICE = 0.05
 Row = Mapping[str, Any]
 # Called with the steps done, the steps in all, and the latest loss.
 OnProgress = Callable[[int, int, float], None]
-# Gives history columns. A true `val_constant` says that the output ignores the input.
-Validate = Callable[[], dict[str, Any]]
+
+
+@dataclass
+class Progress:
+    """The run so far, as its checkpoint records it."""
+
+    steps_done: int = 0
+    seconds: float = 0.0
+    first_loss: float | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    outcome: Status | None = None  # set once training is over
 
 
 class Monitor(pl.Callback):
-    """Keeps the history, and sets the run's outcome when it is over."""
+    """Keeps the history. The Trainer logs at each of its rows, and validates when told to.
+
+    The module logs `val/constant`, which is 1 if its output ignores its input.
+    """
 
     def __init__(
         self,
-        folder: RunFolder,
-        tracker: Tracker,
-        validate: Validate,
-        validation_steps: Sequence[int],
+        path: Path,
+        validation_steps: Collection[int],
+        steps_per_epoch: float,
         on_progress: OnProgress,
         *,
-        sharded: bool = False,  # every rank takes part in `validate`, and not the first alone
+        stop_collapsed: bool = True,
     ) -> None:
-        self.folder, self.tracker, self.on_progress = folder, tracker, on_progress
-        self.validate, self.validation_steps = validate, set(validation_steps)
-        self.sharded = sharded
+        self.path, self.on_progress, self.stop_collapsed = path, on_progress, stop_collapsed
+        self.validation_steps, self.steps_per_epoch = validation_steps, steps_per_epoch
+        self.progress = Progress()
+        # Summed on the device and read now and then, because reading waits for the GPU.
+        self.loss_sum = torch.zeros(())
+        self.stalled = False
 
-    def on_train_start(self, trainer: pl.Trainer, module: Any) -> None:
-        if module.progress.steps_done == 0 and 0 in self.validation_steps:
-            self._validated(trainer, module)
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.loss_sum = self.loss_sum.to(module.device)
         self.clock = time.perf_counter()
-        self.on_progress(module.progress.steps_done, module.total_steps, math.nan)
+        self.on_progress(trainer.global_step, trainer.max_steps, math.nan)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: object) -> None:
-        progress, total = module.progress, module.total_steps
-        step = progress.steps_done
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
+        trainer.val_check_batch = trainer.log_every_n_steps = NEVER  # type: ignore[attr-defined]
+        self.rate = trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, *_: object
+    ) -> None:
+        self.loss_sum += outputs["loss"]  # Lightning has divided it among a step's batches
+        step, total = trainer.global_step, trainer.max_steps
+        if step == self.progress.steps_done:
+            return
+        self.progress.steps_done = step
         interval = max(total // _HISTORY_ROWS, _FEWEST_STEPS_A_ROW)
         if step % interval and step not in (1, total) and step not in self.validation_steps:
             return
-        row = self._row(trainer, module)
-        progress.first_loss = progress.first_loss or row["loss"]
-        progress.history.append(row)
-        if not row["loss"] <= _BLOW_UP * max(progress.first_loss, 1):
-            progress.outcome = "diverged"
-        else:
-            stalled = module.spec.trainer.stop_collapsed and has_stalled(progress.history, total)
-            if stalled or step in self.validation_steps:
-                row |= trainer.strategy.broadcast(self._validated(trainer, module))
-            if stalled and is_useless(row):
-                progress.outcome = "collapsed"
-        if step == total and not progress.outcome:
-            finite = all(weight.isfinite().all() for weight in module.network.state_dict().values())
-            progress.outcome = "finished" if finite else "diverged"
-        trainer.should_stop = progress.outcome is not None
-        if trainer.is_global_zero:
-            self.tracker.log({_tracked_name(column): value for column, value in row.items()})
-            self.on_progress(step, total, row["loss"])
-            if step in self.validation_steps or progress.outcome:
-                write_table(self.folder.history, progress.history)
+        row = self._add_row(trainer)
+        logged = {"train/loss": row["loss"], "train/lr": row["lr"], "step": float(step)}
+        module.log_dict(logged | {key: row[key] for key in ("epoch", "seconds")}, batch_size=1)
+        trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
+        if not row["loss"] <= _BLOW_UP * max(self.progress.first_loss or 0, 1):
+            self.progress.outcome = "diverged"
+            trainer.should_stop, trainer.limit_val_batches = True, 0
+        self.stalled = self.stop_collapsed and has_stalled(self.progress.history, total)
+        if self.stalled or step in self.validation_steps:
+            trainer.val_check_batch = 1
+        self.on_progress(step, total, row["loss"])
         self.clock = time.perf_counter()
 
-    def _row(self, trainer: pl.Trainer, module: StepModule) -> dict[str, Any]:
-        progress = module.progress
+    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        module.log("step", float(trainer.global_step))
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        history = self.progress.history
+        if trainer.sanity_checking or not history or history[-1]["step"] != trainer.global_step:
+            return
+        history[-1] |= validation_columns(trainer)
+        if self.stalled and is_useless(history[-1]):
+            self.progress.outcome, trainer.should_stop = "collapsed", True
+        if trainer.is_global_zero:
+            write_table(self.path, history)
+        self.clock = time.perf_counter()
+
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        history = self.progress.history
+        if not history or history[-1]["step"] < self.progress.steps_done:  # a callback stopped it
+            self._add_row(trainer)
+        finite = all(weight.isfinite().all() for weight in module.parameters())
+        self.progress.outcome = self.progress.outcome or ("finished" if finite else "diverged")
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
+        checkpoint.setdefault("segexp", {}).update(asdict(self.progress), loss_sum=self.loss_sum)
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: Any) -> None:
+        record = checkpoint["segexp"]
+        self.progress = Progress(**{name: record[name] for name in asdict(self.progress)})
+        self.loss_sum = record["loss_sum"].clone()
+
+    def _add_row(self, trainer: pl.Trainer) -> dict[str, Any]:
+        progress = self.progress
         steps = progress.steps_done - (progress.history[-1]["step"] if progress.history else 0)
-        loss = float(trainer.strategy.reduce(module.loss_sum / steps))
-        module.loss_sum.zero_()
+        loss = float(trainer.strategy.reduce(self.loss_sum / steps))
+        self.loss_sum.zero_()
         progress.seconds += time.perf_counter() - self.clock
-        return {
+        progress.first_loss = progress.first_loss or loss
+        row = {
             "step": progress.steps_done,
-            "epoch": progress.steps_done / module.steps_per_epoch,
+            "epoch": progress.steps_done / self.steps_per_epoch,
             "seconds": progress.seconds,
             "loss": loss,
-            "lr": module.rate,
+            "lr": float(self.rate),
         }
+        progress.history.append(row)
+        return row
 
-    def _validated(self, trainer: pl.Trainer, module: StepModule) -> dict[str, Any]:
-        if not (trainer.is_global_zero or self.sharded):
-            return {}
-        modes = {layer: layer.training for layer in module.network.modules()}
-        module.network.eval()
-        columns = self.validate()
-        for layer, training in modes.items():
-            layer.training = training
-        return columns
+
+def validation_columns(trainer: pl.Trainer) -> dict[str, Any]:
+    """`val/dice/lv` becomes the history's `val_dice_lv`."""
+    values = {
+        name.replace("/", "_", 2): round(float(value), 6)
+        for name, value in trainer.callback_metrics.items()
+        if name.startswith("val/")
+    }
+    defined = {name: None if math.isnan(value) else value for name, value in values.items()}
+    return defined | {"val_constant": int(values["val_constant"])}
 
 
 def has_stalled(history: Sequence[Row], total_steps: int) -> bool:
@@ -124,9 +173,7 @@ def is_useless(validated: Row) -> bool:
     return bool(validated["val_constant"]) or (dice is not None and dice < _USELESS_DICE)
 
 
-def _tracked_name(column: str) -> str:
-    if column in ("loss", "lr"):
-        return f"train/{column}"
-    if column.startswith("val_dice_"):
-        return f"val/dice/{column.removeprefix('val_dice_')}"
-    return f"val/{column.removeprefix('val_')}" if column.startswith("val_") else column
+def has_collapsed(history: Sequence[Row], constant: bool) -> bool:
+    """Of a run that is over. A short one whose loss still falls has only not learned yet."""
+    first, last = history[0], history[-1]
+    return constant and (last["step"] >= _PATIENCE_STEPS or last["loss"] > first["loss"])

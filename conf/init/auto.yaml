@@ -1,0 +1,1 @@
+name: ${segexp.if:${segexp.is_plugin:${model.architecture}},own,he_fan_out}

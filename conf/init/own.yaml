@@ -1,0 +1,2 @@
+# Every layer stays as its constructor left it.
+name: own

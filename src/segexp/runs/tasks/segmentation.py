@@ -1,0 +1,82 @@
+"""Segmenting scans."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import Logger
+from torch import Tensor
+
+from segexp.data.modules.segmentation import SegmentationDataModule
+from segexp.hardware import Hardware
+from segexp.plugins import is_plugin
+from segexp.records.formats import Summary
+from segexp.runs.job import Job
+from segexp.runs.mirroring import mirror_scores
+from segexp.runs.results import is_done, write_results
+from segexp.runs.tasks.base import Task
+from segexp.training.callbacks.gradients import GradientRecorder
+from segexp.training.graph_strategy import unreplayable_code
+from segexp.training.segmentation import SegmentationModule
+
+log = logging.getLogger(__name__)
+
+
+class SegmentationTask(Task):
+    job: Job
+
+    def build_module(self) -> SegmentationModule:
+        spec, network = self.job.spec, self.job.build_network()
+        module = SegmentationModule(network, spec.loss, spec.optim, spec.scoring.largest_component)
+        module.follow(self.job.dataset.plan)
+        return module
+
+    def build_data(self) -> SegmentationDataModule:
+        spec, trainer = self.job.spec, self.job.spec.trainer
+        graphed = trainer.cuda_graphs and trainer.world_size == 1
+        return SegmentationDataModule(
+            self.job.dataset, spec.augment, spec.seed, trainer.validation_cases, graphed
+        )
+
+    def validation_steps(self) -> Collection[int]:
+        count = self.job.spec.trainer.validations
+        return {max(round(self.job.steps * (point + 1) / count), 1) for point in range(count)}
+
+    def callbacks(self) -> list[pl.Callback]:
+        plan = self.job.dataset.plan
+        recorder = GradientRecorder(self.job.folder.gradients, (plan.in_channels, *plan.patch_size))
+        return [recorder] if self.job.spec.trainer.record_gradients else []
+
+    def obstacle_to_graph(self, module: SegmentationModule) -> str | None:
+        spec, plan = self.job.spec, self.job.dataset.plan
+        if not (spec.has_plugins or is_plugin(spec.loss.name)):
+            return None
+
+        def blank_batch(device: torch.device | str) -> dict[str, Tensor]:
+            images = torch.zeros(2, plan.in_channels, *plan.patch_size, device=device)
+            targets = torch.zeros(2, len(plan.classes) + 1, *plan.patch_size, device=device)
+            return {"image": images, "label": targets, "target": targets}
+
+        fault = unreplayable_code(module, lambda copy: copy.batch_loss(blank_batch("meta")))
+        return fault and f"its network or loss {fault}"
+
+    def checkpoint_record(self) -> dict[str, Any]:
+        return {"train_scans": self.job.train_scans}
+
+    def data_facts(self) -> dict[str, object]:
+        dataset = self.job.dataset
+        return {"split": dataset.split.name, "synthetic": dataset.plan.synthetic}
+
+    def finished_summary(self) -> Summary | None:
+        if not is_done(self.job):
+            return None
+        if self.job.spec.trainer.record_gradients and not self.job.folder.gradients.exists():
+            log.warning("It recorded no gradients. To train it again, give another output_dir.")
+        return self.job.folder.read_summary()
+
+    def write_results(self, hardware: Hardware, logger: Logger | None) -> Summary:
+        summary = write_results(self.job, hardware)
+        mirror_scores(logger, self.job.folder, summary)
+        return summary
