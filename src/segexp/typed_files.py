@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from segexp.errors import UserError
+from segexp.files import file_error
 
 
 def read_yaml(path: Path, *, as_text: bool = False) -> Any:
@@ -47,7 +48,7 @@ def _read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        raise file_error("read", path, error) from error
 
 
 def _check_nodes(path: Path, root: yaml.Node | None) -> None:

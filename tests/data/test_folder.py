@@ -86,8 +86,8 @@ def test_a_ct_that_was_already_rescaled_is_refused(nnunet):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ({"whole": [1, 2]}, "region or ignore"),
-        ({"a": 1, "b": 2, "ignore": 3}, "region or ignore"),
+        ({"whole": [1, 2], "same": [2, 1]}, "twice"),
+        ({"a": 1, "b": 2, "ignore": [3, 4]}, "ignore label is one id"),
         ({"a": 1, "b": 1}, "twice"),
         ({"1": "a", "2": "A"}, "twice"),
         ({"a": 1, "b": 2.5}, "whole-number id"),

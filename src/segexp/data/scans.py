@@ -11,12 +11,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from segexp.data.masks import MAX_LABEL_ID as MAX_LABEL_ID
-from segexp.data.masks import whole_ids
+from segexp.data.conventions.masks import MAX_LABEL_ID as MAX_LABEL_ID
+from segexp.data.conventions.masks import united, whole_ids
+from segexp.data.labels import LabelScheme
 from segexp.errors import UserError
+from segexp.files import file_error
 from segexp.specs.data import Plan
 from segexp.volumes import itk
+from segexp.volumes.dicom import labels as dicom_labels
+from segexp.volumes.dicom.headers import is_dicom
+from segexp.volumes.dicom.images import read_series
+from segexp.volumes.dicom.series import only_scan_in
 from segexp.volumes.formats import is_picture, read_volume, volume_name
+from segexp.volumes.pictures import with_channels
 from segexp.volumes.volume import Volume, aligned_to
 
 MAX_GRID_SIDE = 4096
@@ -63,21 +70,46 @@ def list_volumes(folder: Path, problems: list[str]) -> dict[str, Path]:
     return found
 
 
-def read_image(paths: Sequence[Path], headerless_axes: str | None = None) -> Volume:
-    """One file, or a file per channel. NaN and infinite voxels take the lowest finite value."""
-    channels = [_finite(read_volume(path, "image", headerless_axes)) for path in paths]
-    if len(channels) == 1:
-        return channels[0]
-    arrays = [aligned_to(channel, channels[0]).array for channel in channels]
-    return replace(channels[0], array=np.concatenate(arrays))
+def read_image(
+    paths: Sequence[Path], headerless_axes: str | None = None, picture_channels: int | None = None
+) -> Volume:
+    """One file, a file per channel, or a DICOM scan's files or folder.
+
+    NaN and infinite voxels take the lowest finite value.
+    """
+    if paths[0].is_dir():
+        paths = only_scan_in(paths[0])
+    if _is_dicom(paths[0]):
+        channels = [read_series(paths)]
+    else:
+        channels = [read_volume(path, "image", headerless_axes) for path in paths]
+    if wanted := 1 if len(channels) > 1 else picture_channels:
+        channels = [with_channels(channel, wanted) for channel in channels]
+    first, *others = map(_finite, channels)
+    if not others:
+        return first
+    arrays = [first.array, *(aligned_to(channel, first).array for channel in others)]
+    return replace(first, array=np.concatenate(arrays))
 
 
 def read_labels(
-    path: Path, headerless_axes: str | None = None, like: Volume | None = None
+    path: Path,
+    headerless_axes: str | None = None,
+    like: Volume | None = None,
+    more: Sequence[Path] = (),
+    segments: Collection[str] | None = None,
 ) -> Volume:
-    """Whole ids; given `like`, on that image's grid."""
-    labels = whole_ids(read_volume(path, "label", headerless_axes))
-    return aligned_to(labels, like) if like else labels
+    """Whole ids, on the grid of `like` if given, and united with `more` files.
+
+    Of named segments, only `segments` are read, or all by default.
+    """
+    if _is_dicom(path):
+        labels = dicom_labels.read_labels(path, like, segments)
+    else:
+        labels = whole_ids(read_volume(path, "label", headerless_axes, segments))
+    labels = aligned_to(labels, like) if like else labels
+    others = [read_labels(other, headerless_axes, labels, (), segments) for other in more]
+    return united([labels, *others]) if others else labels
 
 
 def file_stamps(paths: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
@@ -86,16 +118,14 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
     try:
         stats = [(file, file.stat()) for file in files]
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        raise file_error("read", error.filename, error) from error
     # The change time gives away a file swapped for another of the same size and date.
     return [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
 
 
 def class_indices(labels: np.ndarray, ids: Collection[int]) -> np.ndarray:
     """A dataset's ids as a network's indices 1, 2, ...; any other id becomes background."""
-    table = np.zeros(max(int(labels.max()), *ids) + 1, np.uint8)
-    table[list(ids)] = range(1, len(ids) + 1)
-    return np.stack([table.take(one_slice) for one_slice in labels])
+    return LabelScheme(dict.fromkeys(ids, "")).indices(labels)
 
 
 def resampled_size(
@@ -114,6 +144,10 @@ def resampled_size(
             f"{MAX_GRID_SIDE}. {hint}"
         )
     return rows, columns
+
+
+def _is_dicom(path: Path) -> bool:
+    return volume_name(path) is None and is_dicom(path)
 
 
 def _finite(volume: Volume) -> Volume:

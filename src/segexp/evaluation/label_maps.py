@@ -1,88 +1,161 @@
 """Scoring any tool's label maps against their references. Imports no torch."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from segexp.data.readers.abdomen import CLASS_ORDERS, RAW_NAMES
-from segexp.data.readers.acdc import LABEL_NAMES, Acdc
-from segexp.data.readers.base import Case
-from segexp.data.readers.folder import Folder
-from segexp.data.scans import MAX_LABEL_ID, class_indices, in_threads, one_ahead, read_labels
+from segexp.data.conventions.dataset_json import DatasetJson
+from segexp.data.conventions.legend import OVERLAP, Legend, make_legend, segment_names
+from segexp.data.conventions.masks import WHITE, check_binary_conventions
+from segexp.data.labels import LabelScheme
+from segexp.data.scans import class_indices, in_threads, one_ahead, read_labels
 from segexp.data.splits import listing
-from segexp.errors import UserError
+from segexp.errors import Problems, UserError
+from segexp.evaluation.references import cases_of, declared_beside
+from segexp.evaluation.references import parse_classes as parse_classes
 from segexp.evaluation.scorecard import Scorecard
 from segexp.inference.listing import Pair
 from segexp.metrics.inputs import label_ids
-from segexp.specs.data import DataSpec
-from segexp.volumes.volume import Volume, aligned_to
+from segexp.records.predictions import SYNTHETIC_RUN, SegmenterRecord
+from segexp.volumes.formats import read_note, volume_name
+from segexp.volumes.volume import Segments, Volume, aligned_to
 
 log = logging.getLogger(__name__)
 
 _MOST_IDS = 255
-_RAW_IDS = {name: label for label, name in RAW_NAMES.items()}
-_NAMED_CLASSES = {
-    "acdc": LABEL_NAMES,
-    "synapse": {_RAW_IDS[name]: name for name in CLASS_ORDERS["transunet"]},
-    **{order: dict(enumerate(names, start=1)) for order, names in CLASS_ORDERS.items()},
-}
-_PHASE = re.compile(r"(.+)_(?:(ED|ES)|frame(\d+))", re.IGNORECASE)
 
 
-def parse_classes(entries: Sequence[str]) -> dict[int, str]:
-    """A dataset's name, or entries such as `6:liver`, `6`, or `liver` for its place in the list."""
-    if len(entries) == 1 and entries[0] in _NAMED_CLASSES:
-        return _NAMED_CLASSES[entries[0]]
-    classes = {}
-    for place, entry in enumerate(entries, start=1):
-        label, _, name = map(str.strip, entry.partition(":"))
-        classes.update({int(label): name or label} if label.isdecimal() else {place: entry})
-    if len(set(classes.values())) < len(entries) or not all(0 < i <= MAX_LABEL_ID for i in classes):
-        raise UserError(f"classes needs each name and id once, with ids from 1 to {MAX_LABEL_ID}.")
-    return classes
+@dataclass
+class _Side:
+    """What the predictions, or the references, hold in each file."""
+
+    ids: dict[Path, set[int]] = field(default_factory=dict)
+    segments: dict[Path, Mapping[int, Segments]] = field(default_factory=dict)
+
+    @property
+    def all_ids(self) -> set[int]:
+        return set().union(*self.ids.values())
 
 
-def declared_classes(pairs: Sequence[Pair]) -> Mapping[int, str] | None:
-    """The names that the references' own dataset gives to its ids."""
-    folder = pairs[0].truth.absolute().parent
-    if _is_acdc_patient(folder):
-        return LABEL_NAMES
-    if folder.name == "label" and re.fullmatch(r"label\d{4}\..*", pairs[0].truth.name):
-        return _NAMED_CLASSES["synapse"] if folder.with_name("img").is_dir() else None
-    reader = Folder(DataSpec(name="folder", root=str(folder.parent)))
-    with suppress(UserError, OSError):  # the description is read first; the images may be absent
-        reader.find_cases()
-    return reader.label_names if folder.name.lower().startswith("label") else None
+def score_label_maps(
+    pairs: Sequence[Pair],
+    given: Mapping[int, str] | None = None,
+    segmenter: SegmenterRecord | None = None,
+    protocols: Sequence[str] = (),
+    by_index: bool = False,
+    ignore_label: int | None = None,
+) -> Scorecard:
+    """`given` names the references' ids, and `segmenter` is the run that made the predictions."""
+    preds, truths = _look_inside(pairs, by_index)
+    declared = DatasetJson(label_names=given) if given else declared_beside(pairs[0].truth)
+    ignore = ignore_label or declared.ignore_label
+    scheme = LabelScheme.declared(declared.label_names, declared.regions, ignore)
+    predicted = segmenter.classes if segmenter else {}
+    run_segments = _as_segments(predicted, truths.segments)
+    legend = _legend(preds, truths, run_segments, declared, is_choice=bool(given))
+    renumbering = None
+    if legend.names:
+        scheme = LabelScheme.declared(legend.names, legend.regions, scheme.ignore)
+        if legend.segments:
+            scheme = scheme.select(legend.segments)
+    elif renumbering := _match_classes(predicted, scheme.classes):
+        scheme = _narrowed(scheme, list(renumbering.values()))
+    elif segmenter and not given:
+        scheme = LabelScheme(predicted, getattr(segmenter, "regions", {}), scheme.ignore)
+    if only_class := _only_class(scheme, preds, truths):
+        legend = replace(legend, only_class=only_class)
+        scheme = scheme if scheme.classes else LabelScheme({only_class: str(only_class)})
+    elif not legend.names:
+        scheme = _covering(scheme, preds.all_ids | truths.all_ids)
+
+    card = Scorecard("all", scheme.classes, regions=scheme.regions, ignore=scheme.ignore)
+    card.synthetic = bool(segmenter and segmenter.synthetic)
+    card.synthetic |= any(SYNTHETIC_RUN in read_note(pair.pred) for pair in pairs)
+    readings = one_ahead(lambda pair: _read_pair(pair, by_index), pairs)
+    for case, reading in zip(cases_of(pairs), readings, strict=True):
+        pred, truth = reading.result()
+        pred = legend.applied(replace(pred, segments=pred.segments or run_segments))
+        arrays = _renumbered(pred.array[0], renumbering or {}), legend.applied(truth).array[0]
+        card.pictures = truth.is_picture
+        card.add(case, *arrays, truth.spacing_mm)
+        for protocol in protocols:
+            card.add_protocol(protocol, case, *arrays, truth.spacing_mm)
+    return card
 
 
-def check_pairs(pairs: Sequence[Pair], by_index: bool, problems: list[str]) -> set[int]:
-    """The label ids that occur. Every fault is listed in `problems` before anything is scored."""
+def read_reference(path: Path, like: Volume, classes: Mapping[int, str]) -> np.ndarray:
+    """Any label map on `like`'s grid, under the ids of `classes` where its segments have names."""
+    labels = read_labels(path, like=like)
+    names = segment_names([labels.segments])
+    chosen = [name for name in classes.values() if name.casefold() in names]
+    legend = make_legend({path: labels.segments}, classes, chosen)
+    if list(classes) in ([1], [WHITE]):
+        legend = replace(legend, only_class=next(iter(classes)))
+    return legend.applied(labels).array[0]
 
-    def look(pair: Pair) -> set[int] | UserError:
-        ids: set[int] = set()
+
+def _look_inside(pairs: Sequence[Pair], by_index: bool) -> tuple[_Side, _Side]:
+    """Every fault is listed before anything is scored."""
+    sides, remarks = (_Side(), _Side()), defaultdict(list)
+
+    def look(pair: Pair) -> str | None:
         try:
-            for volume in _read_pair(pair, by_index):
-                ids |= (own := label_ids(volume.array))
-                if len(own) > _MOST_IDS:
-                    raise UserError(
-                        f"{volume.source.path} holds {len(own)} different values. Is it an image?"
-                    )
+            for side, volume in zip(sides, _read_pair(pair, by_index), strict=True):
+                path, ids = volume.source.path, label_ids(volume.array) - {0}
+                if len(ids) >= _MOST_IDS:
+                    return f"{path} holds {len(ids) + 1} different values. Is it an image?"
+                side.ids[path], side.segments[path] = ids, volume.segments
+                for remark in volume.remarks:
+                    remarks[remark].append(path.name)
         except UserError as error:
-            return error
-        return ids
+            return str(error)
+        return None
 
-    found = list(in_threads(look, pairs))
-    problems += [str(error) for error in found if isinstance(error, UserError)]
-    return set().union(*(ids for ids in found if isinstance(ids, set))) - {0}
+    if problems := list(filter(None, in_threads(look, pairs))):
+        raise Problems(problems)
+    for remark, files in remarks.items():
+        log.warning("%s This concerns %s.", remark, listing(sorted(set(files)), most=4))
+    return sides
 
 
-def match_classes(
+def _as_segments(
+    classes: Mapping[int, str], references: Mapping[Path, Mapping[int, Segments]]
+) -> dict[int, Segments]:
+    """A run's classes, if it trained on segments that are named like the references'."""
+    segments = {label: frozenset(name.split(OVERLAP)) for label, name in classes.items()}
+    return segments if segment_names([segments]) & segment_names(references.values()) else {}
+
+
+def _legend(
+    preds: _Side,
+    truths: _Side,
+    run_segments: Mapping[int, Segments],
+    declared: DatasetJson,
+    is_choice: bool,
+) -> Legend:
+    ours = {path: own or run_segments for path, own in preds.segments.items()}
+    files = dict(sorted(truths.segments.items())) | dict(sorted(ours.items()))
+    chosen = [name for names in run_segments.values() if len(names) == 1 for name in names]
+    if is_choice and segment_names(files.values()) & {
+        *map(str.casefold, declared.label_names.values())
+    }:
+        chosen = list(declared.label_names.values())
+    legend = make_legend(files, declared.label_names, chosen, declared.colours)
+    ids = preds.ids | truths.ids
+    unnamed = [path for path, segments in files.items() if ids[path] and not segments]
+    if unnamed and legend.is_arbitrary and not all(ids[path] == {WHITE} for path in unnamed):
+        raise UserError(
+            f"{unnamed[0]} numbers its classes, and other label maps name them. Say which is "
+            f"which: classes=[{','.join(legend.regions or legend.names.values())}] for 1, 2, ..."
+        )
+    return legend
+
+
+def _match_classes(
     predicted: Mapping[int, str], reference: Mapping[int, str]
 ) -> dict[int, int] | None:
     """A run's ids to the reference's, by name. None unless one side has all the other's names."""
@@ -91,30 +164,33 @@ def match_classes(
     return shared if len(shared) == min(len(predicted), len(reference)) else None
 
 
-def choose_classes(named: Mapping[int, str] | None, ids: set[int]) -> Mapping[int, str]:
-    if not named:
-        return {label: str(label) for label in sorted(ids) or [1]}
-    if others := sorted(ids - named.keys()):
+def _narrowed(scheme: LabelScheme, ids: Sequence[int]) -> LabelScheme:
+    regions = {name: parts for name, parts in scheme.regions.items() if set(parts) <= set(ids)}
+    return replace(scheme, classes={label: scheme.classes[label] for label in ids}, regions=regions)
+
+
+def _only_class(scheme: LabelScheme, preds: _Side, truths: _Side) -> int | None:
+    """The one class of binary masks, of which some may be 0/1 and others 0/255."""
+    plain = [ids for s in (preds, truths) for p, ids in s.ids.items() if ids and not s.segments[p]]
+    if scheme.ignore or len(scheme.classes) > 1 or any(ids not in ({1}, {WHITE}) for ids in plain):
+        return None
+    is_named = any(segments for side in (preds, truths) for segments in side.segments.values())
+    if scheme.classes:
+        return next((label for label in scheme.classes if is_named or label in (1, WHITE)), None)
+    check_binary_conventions(truths.ids, "Name their one class, as in classes=[lesion]")
+    return min(truths.all_ids or preds.all_ids, default=None)
+
+
+def _covering(scheme: LabelScheme, ids: set[int]) -> LabelScheme:
+    """Without names, every id is a class."""
+    ids = ids - {scheme.ignore}
+    if not scheme.classes:
+        return replace(scheme, classes={label: str(label) for label in sorted(ids) or [1]})
+    if others := sorted(ids - scheme.classes.keys()):
         log.warning(
             "Label ids outside the classes are not scored: %s.", listing([*map(str, others)])
         )
-    return named
-
-
-def score_pairs(
-    card: Scorecard,
-    pairs: Sequence[Pair],
-    protocols: Sequence[str],
-    by_index: bool,
-    renumbering: Mapping[int, int] | None,
-) -> None:
-    readings = one_ahead(lambda pair: _read_pair(pair, by_index), pairs)
-    for case, reading in zip(_cases(pairs), readings, strict=True):
-        pred, truth = reading.result()
-        arrays = _renumbered(pred.array[0], renumbering or {}), truth.array[0]
-        card.add(case, *arrays, truth.spacing_mm)
-        for protocol in protocols:
-            card.add_protocol(protocol, case, *arrays, truth.spacing_mm)
+    return scheme
 
 
 def _renumbered(labels: np.ndarray, new_ids: Mapping[int, int]) -> np.ndarray:
@@ -124,7 +200,15 @@ def _renumbered(labels: np.ndarray, new_ids: Mapping[int, int]) -> np.ndarray:
 
 
 def _read_pair(pair: Pair, by_index: bool) -> tuple[Volume, Volume]:
-    pred, truth = read_labels(pair.pred), read_labels(pair.truth)
+    """The reference gives the grid, unless it is contours or has been cropped."""
+    if volume_name(pair.truth) and not pair.more_truths:
+        truth = read_labels(pair.truth)
+        pred = read_labels(pair.pred, like=None if volume_name(pair.pred) else truth)
+    else:
+        pred = read_labels(pair.pred)
+        truth = read_labels(pair.truth, like=pred, more=pair.more_truths)
+    if truth.source.cropped and truth.array.size < pred.array.size:
+        truth = aligned_to(truth, pred)
     if by_index:
         pred = replace(pred, affine=None, spacing_mm=None)
     elif pred.affine is not None and truth.affine is not None:
@@ -140,30 +224,7 @@ def _read_pair(pair: Pair, by_index: bool) -> tuple[Volume, Volume]:
         raise UserError(f"{error} If only the header is wrong, add by_index=true.") from None
 
 
-def _cases(pairs: Sequence[Pair]) -> list[Case]:
-    """With each one's patient, phase and diagnosis, as far as its name or Info.cfg tells."""
-    folders = {pair.truth.absolute().parent for pair in pairs}
-    roots = {folder.parent for folder in folders if _is_acdc_patient(folder)}
-    described = {
-        case.label.resolve(): case
-        for root in roots
-        for case in Acdc(DataSpec(name="acdc", root=str(root))).find_cases()
-    }
-    matches = [_PHASE.fullmatch(pair.name) for pair in pairs]
-    frames: dict[str, list[int]] = defaultdict(list)
-    for match in filter(None, matches):
-        frames[match[1]] += [int(match[3])] if match[3] else []
+def __getattr__(name: str) -> object:
+    from segexp.evaluation import pairwise
 
-    def case(pair: Pair, match: re.Match[str] | None) -> Case:
-        if known := described.get(pair.truth.resolve()):
-            return replace(known, name=pair.name)
-        patient, phase = (match[1], match[2] and match[2].upper()) if match else (pair.name, None)
-        if match and match[3] and len(frames[patient]) == 2:  # ACDC's ED is the earlier frame
-            phase = "ED" if int(match[3]) == min(frames[patient]) else "ES"
-        return Case(pair.name, patient, (), pair.truth, phase=phase)
-
-    return list(map(case, pairs, matches))
-
-
-def _is_acdc_patient(folder: Path) -> bool:
-    return any(path.name.lower() == "info.cfg" for path in folder.iterdir())
+    return getattr(pairwise, name)

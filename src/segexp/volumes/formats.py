@@ -38,6 +38,14 @@ def is_picture(path: Path) -> bool:
     return adapter_of(path) is pictures
 
 
+def may_name_segments(path: Path) -> bool:
+    """From its header alone: whether a label file could have names or colours for its values."""
+    adapter = adapter_of(path)
+    if adapter is pictures:
+        return pictures.has_palette_or_colour(path)
+    return itk.has_segments(path) if adapter is itk else adapter is None
+
+
 def result_suffix(path: Path) -> str:
     """The suffix of what is predicted from this file: its own, spelled alike, where that serves."""
     suffix = _suffix(path)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from segexp.errors import UserError
+from segexp.files import file_error
 
 MAX_VOXELS = 2**30
 MOST_COMPRESSION = 1032  # of the deflate format
@@ -22,7 +23,7 @@ def naming_failures(path: Path, *, quote_cause: bool = True) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except (FileNotFoundError, PermissionError) as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from error
+        raise file_error("read", path, error) from error
     except Exception as error:  # on damaged bytes, these parsers raise a dozen unrelated kinds
         cause = f": {' '.join(str(error).split())}" if quote_cause else "."
         raise UserError(f"{path} is truncated, damaged or of another format{cause}") from error

@@ -1,6 +1,6 @@
 """PNG, JPEG, TIFF, BMP and GIF, through Pillow. They have no geometry; results are PNG."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from segexp.errors import UserError
 from segexp.volumes import limits
+from segexp.volumes.segments import FIRST_UNNUMBERED
 from segexp.volumes.volume import PLANES, Source, Volume
 
 SUFFIXES = dict.fromkeys((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif"), ".png")
@@ -19,6 +20,7 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF")
 _GREY_MODES = ("L", "I", "I;16", "I;16L", "I;16B", "F")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _MOST_COLOURS = 64
+_JPEG_TINT = 8
 _DESCRIPTION_TAG = 270
 
 
@@ -36,14 +38,11 @@ def read_labels(path: Path) -> Volume:
         pixels = _stacked([_pixels(_on_black(page), mode) for page in _pages(picture)])
         palette = np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3)
         is_lossy = picture.format == "JPEG"
-    if pixels.ndim == 4 and (pixels[..., :2] == pixels[..., 1:]).all():
-        pixels = pixels[..., 0]
-    elif pixels.ndim == 4:
-        pixels, palette = _indexed(path, pixels)
-        mode = "P"
-    volume = picture_volume(path, pixels)
+    if pixels.ndim == 4 and not _is_grey(pixels, is_lossy):
+        return _by_colour(path, pixels)
+    volume = picture_volume(path, pixels[..., 1] if pixels.ndim == 4 else pixels)
     volume = replace(volume, source=replace(volume.source, lossy=is_lossy))
-    return _with_colours(volume, palette) if mode == "P" else volume
+    return _by_palette(volume, palette) if mode == "P" else volume
 
 
 def write(path: Path, stored: np.ndarray, source: Source, note: str) -> None:
@@ -68,8 +67,18 @@ def read_note(path: Path) -> str:
 
 def has_colour(path: Path) -> bool:
     """From the header alone, so grey that was saved as RGB counts as colour."""
-    with limits.naming_failures(path), _opened(path) as picture:
+    with suppress(UserError), limits.naming_failures(path), _opened(path) as picture:
         return _plain_mode(picture) == "RGB"
+    return False  # the fault is reported when the picture is read
+
+
+def size_of(path: Path) -> tuple[int, int]:
+    with limits.naming_failures(path), _opened(path) as picture:
+        return picture.size
+
+
+def colour_name(rgb: Iterable[int]) -> str:
+    return f"rgb_{bytes(rgb).hex()}"
 
 
 def has_palette_or_colour(path: Path) -> bool:
@@ -157,8 +166,15 @@ def _on_black(mask: Image.Image) -> Image.Image:
     return Image.composite(colours, Image.new("RGB", mask.size), opacity.point(bool, "1"))
 
 
-def _indexed(path: Path, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """RGB as indices into a palette that starts with black."""
+def _is_grey(pixels: np.ndarray, is_lossy: bool) -> bool:
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    if is_lossy:
+        return int(np.ptp(pixels, axis=-1).max()) <= _JPEG_TINT
+    return np.array_equal(red, green) and np.array_equal(green, blue)
+
+
+def _by_colour(path: Path, pixels: np.ndarray) -> Volume:
+    """Black is the background, and each other colour a segment."""
     sheet = Image.fromarray(pixels.reshape(-1, *pixels.shape[2:]))
     counted = sheet.getcolors(_MOST_COLOURS)
     if counted is None:
@@ -167,8 +183,11 @@ def _indexed(path: Path, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             "with interpolation, or saved as JPEG? Each class needs one exact colour."
         )
     palette = np.array(sorted({(0, 0, 0), *(colour for _, colour in counted)}), np.uint8)
-    indices = np.searchsorted(_packed(palette), _packed(pixels))
-    return indices.astype(np.uint8), palette
+    values = np.array([0, *range(FIRST_UNNUMBERED, FIRST_UNNUMBERED + len(palette) - 1)], np.uint16)
+    labels = values[np.searchsorted(_packed(palette), _packed(pixels))]
+    names = (frozenset([colour_name(colour)]) for colour in palette[1:])
+    segments = dict(zip(values[1:].tolist(), names, strict=True))
+    return replace(picture_volume(path, labels), segments=segments)
 
 
 def _packed(colours: np.ndarray) -> np.ndarray:
@@ -176,7 +195,7 @@ def _packed(colours: np.ndarray) -> np.ndarray:
     return red << 16 | green << 8 | blue
 
 
-def _with_colours(volume: Volume, palette: np.ndarray) -> Volume:
+def _by_palette(volume: Volume, palette: np.ndarray) -> Volume:
     """Black is the background or, in a palette without black, its first entry."""
     used = np.flatnonzero(np.bincount(volume.array.ravel()))
     colours = np.pad(palette, ((0, 256 - len(palette)), (0, 0)))
@@ -187,6 +206,6 @@ def _with_colours(volume: Volume, palette: np.ndarray) -> Volume:
     ids = np.arange(256, dtype=np.uint8)
     for black in used[~colours[used].any(axis=1)]:
         ids[[0, black]] = black, 0
-    segments = {int(ids[i]): frozenset([f"rgb_{colours[i].tobytes().hex()}"]) for i in used}
+    segments = {int(ids[i]): frozenset([colour_name(colours[i])]) for i in used}
     segments.pop(0, None)
     return replace(volume, array=ids[volume.array], segments=segments)

@@ -1,6 +1,7 @@
 """Named segments, which may overlap, as one label map."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,11 @@ import numpy as np
 from segexp.errors import UserError
 from segexp.volumes.volume import Segments
 
+# Values from here on were made up on reading; those below are the file's own numbers.
+FIRST_UNNUMBERED = 256
 _MOST_VALUES = 65535
+
+Mask = tuple[str, int | None, np.ndarray]  # a segment's name, its number if any, and its voxels
 
 
 def is_wanted(name: str, wanted: Collection[str] | None) -> bool:
@@ -16,28 +21,29 @@ def is_wanted(name: str, wanted: Collection[str] | None) -> bool:
 
 
 def flatten(
-    path: Path, shape: tuple[int, ...], masks: Iterable[tuple[str, int, np.ndarray]]
-) -> tuple[np.ndarray, Mapping[int, Segments]]:
-    """Each mask has a name and its file's number for it. Each overlap gets a value of its own."""
+    path: Path, shape: tuple[int, ...], masks: Iterable[Mask]
+) -> tuple[np.ndarray, dict[int, Segments]]:
+    """The label map and what its values stand for. Each overlap gets a value of its own."""
     labels = np.zeros(shape, np.uint16)
-    values: dict[Segments, int] = {frozenset(): 0}
     segments: dict[int, Segments] = {0: frozenset()}
+    values: dict[Segments, int] = {}
+    unused = count(FIRST_UNNUMBERED)
 
-    def value_of(names: Segments, preferred: int) -> int:
+    def value_of(names: Segments, number: int | None = None) -> int:
         if names not in values:
-            value = preferred if 0 < preferred not in segments else _MOST_VALUES - len(segments)
-            if value in segments or not 0 < value <= _MOST_VALUES:
-                raise UserError(f"{path} has too many segments. Pick some with data.classes.")
-            values[names], segments[value] = value, names
+            is_free = number is not None and number < FIRST_UNNUMBERED and number not in segments
+            values[names] = number if number and is_free else next(unused)
+            if values[names] > _MOST_VALUES:
+                raise UserError(f"{path} has over {_MOST_VALUES} combinations of segments.")
+            segments[values[names]] = names
         return values[names]
 
     for name, number, mask in masks:
         value_of(frozenset([name]), number)
-        places = np.flatnonzero(mask)
-        beneath = labels.ravel()[places]
+        beneath = labels[mask]
         table = np.zeros(_MOST_VALUES + 1, np.uint16)
         for value in np.flatnonzero(np.bincount(beneath)):
-            table[value] = value_of(segments[value] | {name}, 0)
-        labels.ravel()[places] = table[beneath]
+            table[value] = value_of(segments[value] | {name})
+        labels[mask] = table[beneath]
     del segments[0]
     return labels, segments

@@ -37,10 +37,6 @@ class Source:
     cropped: bool = False  # labels that may cover only a part of their image
     lossy: bool = False  # compression has changed its values
 
-    @property
-    def nifti(self) -> Any:
-        return self.header
-
 
 @dataclass(frozen=True)
 class Volume:
@@ -167,11 +163,3 @@ def _grid_difference(volume: Volume, reference: Volume) -> str | None:
     if np.abs(shift_voxels).max() > 0.5:
         return f"position, by {np.abs(shift_voxels).max():.1f} voxels according to their headers"
     return None
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("read_volume", "write_volume", "read_note", "volume_name", "is_nifti"):
-        raise AttributeError(name)
-    from segexp.volumes import formats
-
-    return getattr(formats, name)

@@ -1,118 +1,157 @@
-"""nnU-Net raw and Decathlon datasets, and plain `images/` and `labels/` folders."""
+"""Any folder of images and labels: nnU-Net's, the Decathlon's, pictures, or a DICOM export."""
 
+import logging
 import re
-from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
-from statistics import median
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, ValidationError
 
-from segexp.data.readers.base import Case, Reader, keyword
-from segexp.data.scans import MAX_LABEL_ID, list_volumes
-from segexp.data.survey import Survey
+from segexp.data.conventions import layouts, names
+from segexp.data.conventions.dataset_json import DatasetJson, read_dataset_json
+from segexp.data.conventions.legend import Legend, grey_segments, make_legend
+from segexp.data.conventions.masks import WHITE, check_binary_conventions
+from segexp.data.readers.base import Case, Reader
+from segexp.data.scans import file_stamps, in_threads, read_image, read_labels
+from segexp.data.survey import Survey, cache_folder, data_code_digest
 from segexp.errors import UserError
-from segexp.typed_files import read_json
+from segexp.files import digest, replacing
+from segexp.volumes import pictures
+from segexp.volumes.formats import is_picture, may_name_segments, volume_name
+from segexp.volumes.volume import Segments, Volume
 
-_LABEL_SUFFIX = re.compile(r"[_-](gt|seg|mask|label)$", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
+
+class _Contents(BaseModel):
+    """What a case's label values stand for."""
+
+    segments: dict[int, Segments] = {}
+    greys: dict[int, Segments] = {}  # of a mask without colours
 
 
 class Folder(Reader):
+    legend = Legend()
+    picture_channels = 1  # grey and RGB pictures are all read as one or the other
+
     def find_cases(self) -> list[Case]:
-        entries = {path.name.lower(): path for path in self.root.iterdir()}
-        if "dataset.json" in entries:
-            with self.noting_problems():
-                self._read_description(entries["dataset.json"])
-        suffix = next((s for s in ("tr", "") if {f"images{s}", f"labels{s}"} <= set(entries)), None)
-        if suffix is None:
-            raise UserError(f"{self.root} needs images/ and labels/, or imagesTr/ and labelsTr/.")
-        cases = self._pair(entries[f"images{suffix}"], entries[f"labels{suffix}"], held_out=False)
-        if {"imagests", "labelsts"} <= set(entries):
-            cases += self._pair(entries["imagests"], entries["labelsts"], held_out=True)
+        spec, declared = self.spec, DatasetJson()
+        with self.noting_problems():
+            declared = read_dataset_json(self.root)
+        if spec.images and spec.labels:
+            found = layouts.by_patterns(self.root, spec.images, spec.labels, self.problems)
+        else:
+            found = layouts.by_layout(self.root, declared.file_ending, self.problems)
+        patients = self._patients(found)
+        phases = names.phases_of(patients)
+        cases = [
+            Case(
+                one.name,
+                patients[one.name],
+                one.image.files,
+                one.labels[0],
+                held_out=one.held_out,
+                phase=phases.get(one.name),
+                more_labels=one.labels[1:],
+            )
+            for one in found
+        ]
+        with self.noting_problems():
+            self.legend = self._legend(cases, declared)
+        self.name = declared.name or self.root.resolve().name
+        self.modalities = declared.channels or None
+        self.label_names = self.legend.names or declared.label_names or None
+        self.regions = declared.regions or self.legend.regions
+        self.ignore_label = declared.ignore_label
+        self.picture_channels = _picture_channels(cases, len(declared.channels))
         return cases
+
+    def reading_key(self) -> object:
+        return self.legend, self.picture_channels
+
+    def read(self, case: Case) -> tuple[Volume, Volume]:
+        image = read_image(case.images, picture_channels=self.picture_channels)
+        labels = read_labels(
+            case.label, like=image, more=case.more_labels, segments=self.legend.segments
+        )
+        return image, self.legend.applied(labels)
 
     def review(self, surveys: Mapping[Case, Survey]) -> None:
-        headerless = [case for case, survey in surveys.items() if survey.spacing_mm is None]
-        self.plan_facts["oriented"] = not headerless
-        if 0 < len(headerless) < len(surveys):
-            self.problems.append(f"{headerless[0].images[0]} holds no spacing, but other scans do.")
-        if median(survey.ranges[0][0] for survey in surveys.values()) < -500:
-            for case, survey in surveys.items():
-                low, high = survey.ranges[0]
-                if low >= 0 or high - low < 50:
-                    self.problems.append(
-                        f"{case.images[0]} runs from {low:g} to {high:g}, but the other scans are "
-                        "in Hounsfield units."
-                    )
+        if not (self.label_names or self.regions or self.spec.ignore_label):
+            with self.noting_problems():
+                check_binary_conventions({c.label: survey.labels for c, survey in surveys.items()})
 
-    def _pair(self, image_folder: Path, label_folder: Path, held_out: bool) -> list[Case]:
-        image_files = list_volumes(image_folder, self.problems)
-        labels = list_volumes(label_folder, self.problems)
-        for name in list(labels):
-            bare = _LABEL_SUFFIX.sub("", name)
-            if name not in image_files and bare in image_files and bare not in labels:
-                labels[bare] = labels.pop(name)
-        images: dict[str, list[Path]] = defaultdict(list)
-        for name, path in image_files.items():
-            # nnU-Net keeps each channel in a file of its own: CASE_0000, CASE_0001, ...
-            case = name if name in labels else re.sub(r"_\d{4}$", "", name)
-            if case not in labels:
-                self.problems.append(f"{path} has no label map of its name in {label_folder}.")
-            elif case != name and int(name[-4:]) != len(images[case]):
-                self.problems.append(f"{path} lacks the channel before it, or has a twin.")
-            else:
-                images[case].append(path)
-        cases = []
-        for name, label in labels.items():
-            if not images[name]:
-                self.problems.append(f"{label} has no image of its name in {image_folder}.")
-            else:
-                cases.append(
-                    Case(name, self._patient(label, name), tuple(images[name]), label, held_out)
-                )
-        return cases
+    def _patients(self, found: Sequence[layouts.Labelled]) -> dict[str, str]:
+        if self.spec.patient_pattern is not None:
+            return {one.name: self._matched_patient(one) for one in found}
+        patients = names.patients_of([one.name for one in found])
+        # A DICOM header joins scans whose names do not. It never gives the patient's name.
+        first_named: dict[str, str] = {}
+        for one in found:
+            if identity := one.image.dicom and one.image.dicom.first.patient:
+                own = patients[one.name]
+                if (first := first_named.setdefault(identity, one.name)) != one.name:
+                    patients |= {name: patients[first] for name, p in patients.items() if p == own}
+        if len(first_named) == 1 < len(found):
+            log.warning(
+                "By their DICOM headers, all scans show one patient. If an anonymiser did that, "
+                "say who is who with data.patient_pattern."
+            )
+        return patients
 
-    def _patient(self, path: Path, name: str) -> str:
-        pattern = self.spec.patient_pattern
-        if pattern is None:
-            # ACDC converted for nnU-Net is common, and its two frames are one patient's.
-            return re.sub(r"_frame\d+$", "", name)
+    def _matched_patient(self, case: layouts.Labelled) -> str:
+        pattern = str(self.spec.patient_pattern)
         try:
-            match = re.search(pattern, name)
+            match = re.search(pattern, case.name)
         except re.error as error:
             raise UserError(f"data.patient_pattern is not a regular expression: {error}.") from None
         patient = match and match[1 if match.re.groups else 0]
         if not patient:
-            self.problems.append(f"{path} does not match data.patient_pattern={pattern}.")
-        return patient or name
+            self.problems.append(f"{case.labels[0]} does not match data.patient_pattern={pattern}.")
+        return patient or case.name
 
-    def _read_description(self, path: Path) -> None:
-        try:
-            fields = {key.strip().lower(): value for key, value in read_json(path).items()}
-            channels = fields.get("channel_names") or fields.get("modality") or {}
-            self.modalities = [keyword(channels[i]) for i in sorted(channels, key=int)] or None
-            names = [_label_entry(path, *entry) for entry in fields["labels"].items()]
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{path} is not an nnU-Net or Decathlon description: it needs 'labels' with a "
-                "whole-number id for each name, and channels numbered from 0."
-            ) from error
-        foreground = {label: name for label, name in sorted(names) if label != 0}
-        if len({name.lower() for name in foreground.values()}) < sum(i != 0 for i, _ in names):
-            raise UserError(f"{path} uses a label's name or id twice.")
-        self.label_names = foreground
+    def _legend(self, cases: Sequence[Case], declared: DatasetJson) -> Legend:
+        if declared.regions:
+            return Legend()
+        contents = dict(zip(cases, in_threads(self._contents, cases), strict=True))
+        files = {case.label: one.segments for case, one in contents.items()}
+        if any(is_picture(path) and segments for path, segments in files.items()):
+            files = {case.label: one.segments or one.greys for case, one in contents.items()}
+        classes = self.spec.classes
+        by_name = classes and classes != "all" and not any(map(str.isdecimal, classes))
+        labels = dict(declared.label_names)
+        if declared.ignore_label:
+            labels[declared.ignore_label] = "ignore"
+        legend = make_legend(files, labels, classes if by_name else None, declared.colours)
+        if list(labels) in ([1], [WHITE]) and not self.spec.ignore_label:
+            return replace(legend, only_class=next(iter(labels)))
+        return legend
+
+    def _contents(self, case: Case) -> _Contents:
+        """Remembered until the files change. Their faults are reported when they are surveyed."""
+        files = (case.label, *case.more_labels)
+        with suppress(UserError):
+            if not any(map(may_name_segments, files)):
+                return _Contents()
+            key = digest("contents", file_stamps([*case.images, *files]), data_code_digest(self))
+            path = cache_folder() / "surveys" / f"{key}.json"
+            with suppress(OSError, ValidationError):
+                return _Contents.model_validate_json(path.read_bytes())
+            needs_grid = case.more_labels or not volume_name(case.label)
+            like = read_image(case.images) if needs_grid else None
+            labels = read_labels(case.label, like=like, more=case.more_labels)
+            greys = grey_segments(labels) if is_picture(case.label) else {}
+            contents = _Contents(segments=labels.segments, greys=greys)
+            with replacing(path, durable=False) as scratch:
+                scratch.write_text(contents.model_dump_json(), encoding="utf-8")
+            return contents
+        return _Contents()
 
 
-def _label_entry(path: Path, key: str, value: Any) -> tuple[int, str]:
-    if isinstance(value, list) or key == "ignore":
-        raise UserError(
-            f"{path}: label '{key}' is one of nnU-Net's region or ignore labels, which segexp "
-            "does not train on. Give every name one id."
-        )
-    # Decathlon maps ids to names, and nnU-Net names to ids.
-    by_id = key.strip().isdecimal() and isinstance(value, str)
-    label, name = (int(key), value) if by_id else (TypeAdapter(int).validate_python(value), key)
-    if not (0 <= label <= MAX_LABEL_ID and name.strip()):
-        raise UserError(f"{path}: label '{key}' needs a name, and an id from 0 to {MAX_LABEL_ID}.")
-    return label, name.strip()
+def _picture_channels(cases: Sequence[Case], declared: int) -> int:
+    """As declared, or three if any picture is stored in colour. A file per channel is grey."""
+    files = [case.images[0] for case in cases if len(case.images) == 1]
+    if declared:
+        return declared if files else 1
+    return 3 if any(map(pictures.has_colour, filter(is_picture, files))) else 1

@@ -1,0 +1,1 @@
+"""DICOM, through pydicom: series as scans, and RTSTRUCT and SEG as their labels."""
