@@ -74,6 +74,12 @@ def test_real_volumes_and_phases(real_acdc):
     assert frames == [("04", "ED"), ("11", "ES")]
 
 
+def test_real_folds_are_those_of_the_first_release(real_data):
+    first = [opened(real_data / "acdc", "acdc", fold=k).split.patients["val"][:2] for k in range(5)]
+    numbers = [[int(patient[-3:]) for patient in fold] for fold in first]
+    assert numbers == [[10, 17], [6, 9], [4, 5], [2, 3], [15, 16]]
+
+
 def test_real_duplicate_patients_share_a_fold(real_data, real_acdc):
     for fold in range(5):
         val = opened(real_data / "acdc", "acdc", fold=fold).split.patients["val"]

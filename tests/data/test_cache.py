@@ -1,7 +1,9 @@
+import errno
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from segexp.data.cache import cached_cases
 from segexp.data.grid import Grid
 from segexp.data.readers.base import Reader
 from segexp.errors import UserError
+from segexp.evaluation.scoring import read_scan
 
 # Forked after the imports, builders start within milliseconds of each other. The first two are
 # killed half-way through writing a survey and a case's slices.
@@ -117,6 +120,45 @@ def test_damaged_entries_are_rebuilt(plain, tmp_path):
     for index, path in enumerate(p for p in (tmp_path / "cache").rglob("*") if p.is_file()):
         os.truncate(path, index % 2 * path.stat().st_size // 2)
     np.testing.assert_array_equal(slices_of(plain), whole)
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 1000)])
+def test_a_cache_that_is_lost_during_a_run_is_named(plain, damage):
+    dataset = opened(plain)
+    case = cached_cases(dataset, dataset.cases("all"))[0]
+    damage(case.path)
+    with pytest.raises(UserError, match=r"cache was deleted or damaged .* Repeat the command"):
+        case.read(slice(2, 4))
+
+
+def test_a_full_cache_disk_is_one_message(plain, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    dataset = opened(plain)
+    monkeypatch.setattr(Path, "write_bytes", full)
+    with pytest.raises(UserError, match=r"the cache in .*No space left.*SEGEXP_CACHE"):
+        cached_cases(dataset, dataset.cases("all"))
+    message = refusal(write_plain(plain))
+    assert "No space left" in message
+    assert "\n" not in message
+
+
+def test_any_window_of_a_cached_case_can_be_read(plain):
+    dataset = opened(plain)
+    case = cached_cases(dataset, dataset.cases("all"))[0]
+    where = np.s_[1:3, :, 5:17, 2:9]
+    np.testing.assert_array_equal(case.read(*where), case.read()[where])
+
+
+def test_labels_that_change_after_the_survey_are_never_scored_under_its_hash(plain):
+    dataset = opened(plain)
+    case, labels = dataset.cases("all")[0], scan(0)[1]
+    save(case.label, np.roll(labels, 3, axis=1))
+    with pytest.raises(UserError, match=r"a\.nii\.gz or its image changed during the run"):
+        read_scan(dataset, case, dataset.plan)
+    save(case.label, labels, axes="RAS")  # the same labels, stored anew
+    np.testing.assert_array_equal(read_scan(dataset, case, dataset.plan).truth, labels.T)
 
 
 def test_builders_that_race_or_are_killed_leave_the_cache_correct(plain, tmp_path, monkeypatch):

@@ -47,7 +47,27 @@ def test_a_patient_pattern_arrives_as_typed(tmp_path, capsys):
     root = write_plain(tmp_path, names=[f"sub{n}_visit{v}" for n in range(5) for v in (1, 2)])
     pattern = r"data.patient_pattern=(sub\d{1,2})_visit"
     assert check.main(["data=folder", f"data.root={root}", pattern, "tiles=0"]) == 0
-    assert "Cases: 10. Patients: 5." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Cases: 10. Patients: 5." in printed
+    assert "on one side: sub0 (sub0_visit1, sub0_visit2), sub1" in printed
+
+
+def test_two_folder_datasets_have_two_names(tmp_path):
+    describe(write_plain(tmp_path / "a"), name="Livers", labels={"one": 1, "two": 2})
+    for root in (tmp_path / "a", write_plain(tmp_path / "kidneys")):
+        assert check.main(["data=folder", f"data.root={root}", "tiles=0"]) == 0
+    assert {path.name for path in Path("outputs").iterdir()} == {"check-Livers", "check-kidneys"}
+    assert opened(tmp_path / "a").plan.dataset == "Livers"
+
+
+def test_a_users_file_in_the_output_folder_stays(plain, capsys):
+    Path("mine").mkdir()
+    Path("mine/scans.csv").write_text("my own")
+    arguments = ["data=folder", f"data.root={plain}", "output=mine", "tiles=0"]
+    assert check.main(arguments) == 2
+    assert "scans.csv" in capsys.readouterr().err
+    assert Path("mine/scans.csv").read_text() == "my own"
+    assert check.main([*arguments, "overwrite=true"]) == 0
 
 
 def test_problems_follow_the_description_and_training_refuses_the_same_ones(plain, capsys):

@@ -17,17 +17,19 @@ def names(*numbers):
     return [f"patient{number:03d}" for number in numbers]
 
 
-def split_of(numbers=range(1, 151), copies=None, **options):
-    """ACDC's patients, without their files. `copies` maps a patient to the one it duplicates."""
+def split_of(numbers=range(1, 151), copies=None, classes=None, **options):
+    """ACDC's patients, without their files. `copies` maps a patient to the one it duplicates,
+    and `classes` to the label ids that it has."""
     reader = Reader(DataSpec(**options))
     reader.named_splits = NAMED_SPLITS
-    scans = {}
+    scans, labels = {}, {}
     for number, patient in zip(numbers, names(*numbers), strict=True):
         for frame in ("frame01", "frame12"):
             path, group = Path(f"{patient}_{frame}"), str((number - 1) // 20)
             case = Case(path.name, patient, (path,), path, number > 100, group)
             scans[case] = f"{(copies or {}).get(number, number)}-{frame}"
-    return make_split(reader.spec, reader.describe({}), scans, {}).patients
+            labels[case] = (classes or {}).get(number, ())
+    return make_split(reader.spec, reader.describe({}), scans, labels).patients
 
 
 def from_file(name, text, **options):
@@ -94,6 +96,34 @@ def test_kfold_keeps_copies_of_a_scan_together():
         assert any(same <= val for val in vals)
     with pytest.raises(UserError, match=r"patient120_frame01 \(test\) are the same scan"):
         split_of(copies={120: 3})
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rare_classes_reach_every_fold_that_they_can(seed):
+    rng = np.random.default_rng(seed)
+    numbers = range(1, rng.integers(15, 40))
+    holders = {label: rng.choice(numbers, rng.integers(2, 8), replace=False) for label in (1, 2)}
+    classes = {n: [label for label in holders if n in holders[label]] for n in numbers}
+    vals = [split_of(numbers, classes=classes, fold=fold)["val"] for fold in range(5)]
+    assert sorted(p for val in vals for p in val) == names(*numbers)
+    assert np.ptp([len(val) for val in vals]) <= 1
+    for patients in holders.values():
+        reached = sum(bool(set(names(*patients)) & set(val)) for val in vals)
+        assert reached == min(len(patients), 5)
+
+
+def test_folds_that_every_class_reaches_stay_as_they_are():
+    """Like Synapse, where two patients have no gallbladder."""
+    classes = {n: [6] if n in (23, 35) else [4, 6] for n in range(1, 101)}
+    for fold in range(5):
+        assert split_of(classes=classes, fold=fold) == split_of(fold=fold)
+
+
+def test_an_inner_split_leaves_the_folds_validation_patients_out():
+    outer, inner = split_of(), split_of(inner_split=True)
+    assert sorted(inner["train"] + inner["val"]) == outer["train"]
+    assert len(inner["val"]) == 16
+    assert len(split_of([1, 2, 3], folds=3, inner_split=True)["val"]) == 1
 
 
 def test_fractions_nest_stay_stratified_and_leave_validation_alone():

@@ -80,6 +80,20 @@ def test_an_order_can_be_listed_but_not_with_the_kidneys_swapped(preprocessed):
     assert "twice" in refusal(preprocessed, "synapse", class_order=["liver", "liver"])
 
 
+@pytest.mark.parametrize(
+    ("kept", "unchecked", "oriented"),
+    [((5, 7), 2, False), ((3, 4, 5), 2, False), ((3, 4, 5, 7), 1, False), (range(1, 9), 0, True)],
+)
+def test_what_few_organs_cannot_show_is_said_and_not_guessed(tmp_path, kept, unchecked, oriented):
+    root = generated.write_preprocessed(tmp_path, TRAIN, ())
+    for path in root.glob("train_npz/*"):
+        arrays = dict(np.load(path))
+        np.savez(path, **arrays | {"label": arrays["label"] * np.isin(arrays["label"], kept)})
+    dataset = opened(root, "synapse", **FEW)
+    assert sum("could not be checked" in note for note in dataset.notes) == unchecked
+    assert dataset.plan.oriented == oriented
+
+
 def test_remapped_labels_in_the_raw_layout_are_refused(raw):
     for path in raw.rglob("label*.nii.gz"):
         nifti = nib.load(path)
@@ -162,6 +176,13 @@ def test_axes_are_inferred_from_a_real_ct_in_every_axial_orientation(real_data):
     planes = [(a, b) for a in "AP" for b in "LR"]
     for axes in (up + "".join(p[::step]) for up in "SI" for p in planes for step in (1, -1)):
         assert infer_axes(RAW_NAMES, surveys_of([labels.reoriented(axes)])) == axes
+
+
+def test_the_lower_part_of_a_real_abdomen_is_never_turned_upside_down(btcv):
+    volumes = [volume.reoriented("SPL") for volume in btcv]
+    for share in (0.5, 0.6, 0.7):
+        parts = [replace(v, array=v.array[:, : int(share * v.shape[0])]) for v in volumes]
+        assert {infer_axes(RAW_NAMES, [survey]) for survey in surveys_of(parts)} <= {"SAL", None}
 
 
 def test_every_real_label_volume_suggests_the_same_axes(btcv):
