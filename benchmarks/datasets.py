@@ -3,6 +3,7 @@
 python benchmarks/datasets.py preprocess ACDC        cold and warm, for every patient
 python benchmarks/datasets.py scaling ACDC           as it is, against ten distinct copies
 python benchmarks/datasets.py standin BTCV_LABELS    synthetic CT on Synapse's real label volumes
+python benchmarks/datasets.py check                  `check` on 3,000 small synthetic cases
 
 Generated data stays in --work for the next call. Caches and runs start empty every time.
 """
@@ -10,18 +11,18 @@ Generated data stays in --work for the next call. Caches and runs start empty ev
 import argparse
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 from isal import igzip
+from timing import time_python
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from data.awkward_scans import body
 from generated_synapse import HOUNSFIELD
 
 PREPROCESS = """
@@ -40,16 +41,11 @@ print(f"{len(cases)} cases in {seconds:.2f} s ({cpu_seconds:.2f} s of CPU) after
 
 
 def measure(title, *arguments):
-    start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True)
-    last_line = child.stdout.read().strip().rpartition("\n")[2]
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{title} failed: {last_line}")
+    timing = time_python(*arguments)
     print(
-        f"{title}: {time.perf_counter() - start:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of "
-        f"CPU), peak memory {usage.ru_maxrss / 1024:.0f} MB",
-        *[last_line] * ("after imports" in last_line),
+        f"{title}: {timing.seconds:.1f} s ({timing.cpu_seconds:.1f} s of CPU), "
+        f"peak memory {timing.peak_mb:.0f} MB",
+        *[timing.last_line] * ("after imports" in timing.last_line),
         sep="; ",
         flush=True,
     )
@@ -78,6 +74,14 @@ def standin(options, scratch):
     root = generated(options.work / "synapse", paint_scans, options.source)
     data = ("data=synapse", f"data.root={root}", "test=true")
     train("synthetic Synapse: preprocess, train, score val and test", scratch, options.steps, *data)
+
+
+def check(options, scratch):
+    root = generated(options.work / "small", write_small_cases, 3000)
+    for title in ("cold", "warm"):
+        measure(
+            title, "-m", "segexp.check", "data=folder", f"data.root={root}", f"output={scratch}"
+        )
 
 
 def generated(root, write, *arguments):
@@ -110,6 +114,13 @@ def copy_patients(root, acdc, copies):
                 shutil.copyfile(info, root / name / info.name)
 
 
+def write_small_cases(root, count):
+    header = nib.Nifti1Image(np.zeros((1, 1, 1)), np.diag([1.5, 1.5, 4, 1])).header
+    for seed in range(count):
+        for folder, array in zip(("images", "labels"), body(seed, shape=(64, 64, 6)), strict=True):
+            save(root / folder / f"case{seed:04d}.nii.gz", array, header)
+
+
 def paint_scans(root, label_folder):
     """Each organ's typical HU with noise, inside an oval of fat."""
     for seed, path in enumerate(sorted(label_folder.glob("label*.nii.gz"))):
@@ -127,12 +138,12 @@ def paint_scans(root, label_folder):
 
 
 def main():
-    benchmarks = {one.__name__: one for one in (preprocess, scaling, standin)}
+    benchmarks = {one.__name__: one for one in (preprocess, scaling, standin, check)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("source", type=Path)
+    parser.add_argument("source", type=Path, nargs="?")
     parser.add_argument(
         "--work", type=Path, default=Path(tempfile.gettempdir()) / "segexp-datasets"
     )

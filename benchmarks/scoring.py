@@ -14,6 +14,7 @@ import nibabel as nib
 import numpy as np
 import torch
 from monai.metrics import compute_hausdorff_distance
+from timing import stopwatch
 
 import segexp
 from segexp.metrics.pixel import PixelMetrics
@@ -45,9 +46,9 @@ def noise(truth, labels, rng):
 def timed(work, repeats):
     seconds = []
     for _ in range(repeats):
-        start = time.process_time()
-        result = work()
-        seconds.append(time.process_time() - start)
+        with stopwatch() as timing:
+            result = work()
+        seconds.append(timing.cpu_seconds)
     return min(seconds), result
 
 

@@ -32,11 +32,14 @@ def hdf5_copy(small_acdc, tmp_path):
 
 
 def test_acdc_patients_are_known_in_either_form(small_acdc, hdf5_copy):
-    learned = training_identities(opened(hdf5_copy, "acdc"))
-    assert refuse_seen_patients(opened(small_acdc, "acdc"), "val", learned, "It") == []
-    with pytest.raises(UserError, match=r"It trained on patient00\d of the val split"):
-        refuse_seen_patients(opened(small_acdc, "acdc", fold=1), "val", learned, "It")
-    assert len(refuse_seen_patients(opened(small_acdc, "acdc"), "all", learned, "It")) == 8
+    Path("a.yaml").write_text("{train: [patient001, patient002], val: [patient003]}")
+    Path("b.yaml").write_text("{train: [patient001], val: [patient002, patient003]}")
+    learned = training_identities(opened(hdf5_copy, "acdc", split="a.yaml"))
+    alike, other = (opened(small_acdc, "acdc", split=name) for name in ("a.yaml", "b.yaml"))
+    assert refuse_seen_patients(alike, "val", learned, "It") == []
+    with pytest.raises(UserError, match="It trained on patient002 of the val split"):
+        refuse_seen_patients(other, "val", learned, "It")
+    assert len(refuse_seen_patients(other, "all", learned, "It")) == 4
 
 
 def test_phantom_patients_are_not_acdcs(hdf5_copy):

@@ -17,6 +17,8 @@ from segexp.data.grid import Grid
 from segexp.data.planning.components import keep_structures
 from segexp.data.planning.trials import round_trip
 
+PRIMES = (11, 17, 23, 29, 37, 43, 53, 67)  # sizes with a common factor give ties
+
 
 def specks(seed, size=(2, 1), side=512):
     """Ten small lesions in each of two large slices."""
@@ -64,7 +66,9 @@ def test_check_prints_each_ceiling_and_names_a_grid_that_loses_a_class(tmp_path,
 @pytest.mark.parametrize("seed", range(12))
 def test_the_round_trip_is_the_one_that_training_and_prediction_make(seed):
     rng = np.random.default_rng(seed)
-    native, size, crop = (tuple(rng.integers(9, 70, 2).tolist()) for _ in range(3))
+    native, size, crop = (
+        tuple(pair) for pair in rng.permutation(PRIMES)[:6].reshape(3, 2).tolist()
+    )
     crop = crop if seed % 2 else None
     labels = gaussian_filter(rng.normal(size=(4, 3, *native)), (0, 0, 2, 2)).argmax(0)
     grid = Grid(native, size, crop or size)

@@ -183,6 +183,7 @@ def test_the_lower_part_of_a_real_abdomen_is_never_turned_upside_down(btcv):
     for share in (0.5, 0.6, 0.7):
         parts = [replace(v, array=v.array[:, : int(share * v.shape[0])]) for v in volumes]
         assert {infer_axes(RAW_NAMES, [survey]) for survey in surveys_of(parts)} <= {"SAL", None}
+        assert misnamed_organs(RAW_NAMES, surveys_of(parts)) is None
 
 
 def test_every_real_label_volume_suggests_the_same_axes(btcv):

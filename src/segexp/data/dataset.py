@@ -52,6 +52,7 @@ class Dataset:
     surveys: dict[Case, Survey]
     unreadable: tuple[Case, ...] = ()
     recorded_split: Split | None = None
+    recorded_plan: Plan | None = None
 
     @property
     def spec(self) -> DataSpec:
@@ -64,6 +65,8 @@ class Dataset:
     @cached_property
     def plan(self) -> Plan:
         """Validation labels have no say in it, and test cases none at all."""
+        if self.recorded_plan:
+            return self.recorded_plan
         test = set(self.split.patients["test"]) - set(self.split.patients["train"])
         scans = [survey for case, survey in self.surveys.items() if case.patient not in test]
         return make_plan(self.spec, self.description, scans, self.labels_of("train"))
@@ -120,6 +123,10 @@ class Dataset:
             "test": record.patients["test"] or self.split.patients["test"]
         }
         return replace(self, recorded_split=replace(self.split, patients=patients))
+
+    def planned_as(self, plan: Plan) -> "Dataset":
+        """As a run that trained on it saw it, which may not be how it would be planned today."""
+        return replace(self, recorded_plan=plan)
 
     def labels_of(self, split: str) -> TrainingLabels:
         return TrainingLabels({case: self.surveys[case] for case in self.cases(split)}, self.read)

@@ -24,18 +24,7 @@ from segexp.volumes.volume import PLANES, Volume, plane_of
 
 _SAMPLED_VOXELS = 5_000
 _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
-_CACHED_CODE = (
-    "volumes",
-    "data/readers",
-    "data/planning",
-    "data/scans.py",
-    "data/masks.py",
-    "data/labels.py",
-    "data/intensity.py",
-    "data/survey.py",
-    "data/grid.py",
-    "data/cache.py",
-)
+_AFTER_THE_CACHE = {"augment", "batches", "datamodule", "photos", "splits", "__pycache__"}
 
 Finding = TypeVar("Finding")
 _adapter = cache(TypeAdapter)
@@ -48,6 +37,7 @@ class CacheError(UserError):
 class Structure(BaseModel):
     voxels: int
     centre: tuple[float, ...]
+    cut_off: bool  # by the first or the last slice
     ranges: list[tuple[float, float]]  # per channel: its values' 5th and 95th percentiles
 
 
@@ -131,7 +121,8 @@ def data_code_digest(reader: Reader) -> str:
 @cache
 def _code_digest(_kind: type[Reader], name: str) -> str:
     """Once for each class: an edit has no effect until the reader is imported anew."""
-    return digest(code_digest(*(PACKAGE / path for path in _CACHED_CODE)), user_code(name))
+    ours = [path for path in (PACKAGE / "data").glob("[!.]*") if path.stem not in _AFTER_THE_CACHE]
+    return digest(code_digest(PACKAGE / "volumes", *sorted(ours)), user_code(name))
 
 
 def stamp_of(reader: Reader, case: Case) -> str:
@@ -191,6 +182,7 @@ def _structure(image: Volume, places: np.ndarray) -> Structure:
     return Structure(
         voxels=places.shape[1],
         centre=tuple(places.mean(axis=1)),
+        cut_off=bool(places[0].min() == 0 or places[0].max() == image.shape[0] - 1),
         ranges=[(darkest, brightest) for darkest, brightest in ranges],
     )
 

@@ -52,6 +52,23 @@ _FEWEST_ORGANS = 5
 
 def misnamed_organs(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
     """What is plainly wrong with this naming of the ids, and the known order that fits, if any."""
+    if fault := _wrong_sizes(names, _whole(surveys)):
+        return fault
+    leftward, across = _leftward(names, surveys)
+    if _offset(names, surveys, "liver", "spleen")[across] * leftward < 0:
+        return "the left kidney would lie on the liver's side, and the right one on the spleen's."
+    return None
+
+
+def _whole(surveys: Sequence[Survey]) -> list[Survey]:
+    """The scans whose largest organ is all in view. In others, sizes say nothing."""
+    labelled = (survey for survey in surveys if survey.labels)
+    return [s for s in labelled if not max(s.labels.values(), key=lambda one: one.voxels).cut_off]
+
+
+def _wrong_sizes(names: Mapping[int, str], surveys: Sequence[Survey]) -> str | None:
+    if not surveys:
+        return None
     found = {label for survey in surveys for label in survey.labels}
     sizes = {
         label: float(np.median([s.labels[label].voxels for s in surveys if label in s.labels]))
@@ -78,9 +95,6 @@ def misnamed_organs(names: Mapping[int, str], surveys: Sequence[Survey]) -> str 
         seen = [names.get(i, f"id {i}") for i in sorted(found, key=lambda i: -sizes[i])]
         fault = f"the organs, largest first, would be {', '.join(seen)}."
         return f"{fault} The ids fit the order '{fitting[0]}'." if fitting else fault
-    leftward, across = _leftward(names, surveys)
-    if _offset(names, surveys, "liver", "spleen")[across] * leftward < 0:
-        return "the left kidney would lie on the liver's side, and the right one on the spleen's."
     return None
 
 
@@ -88,10 +102,12 @@ def unchecked(names: Mapping[int, str], surveys: Sequence[Survey]) -> tuple[str,
     """What `misnamed_organs` had too little to judge."""
     found = {names.get(label) for survey in surveys for label in survey.labels}
     notes = []
-    if (count := len(found & _TYPICAL_ML.keys())) < _FEWEST_ORGANS:
+    measured = {names.get(label) for survey in _whole(surveys) for label in survey.labels}
+    if (count := len(measured & _TYPICAL_ML.keys())) < _FEWEST_ORGANS:
         notes.append(
             f"Which id is which organ could not be checked: that takes {_FEWEST_ORGANS} of the "
-            f"eight organs, and these files hold {count}. Look at the contact sheet."
+            f"eight organs in scans that show the largest whole, and there are {count}. "
+            "Look at the contact sheet."
         )
     if not (_leftward(names, surveys)[0] and {"liver", "spleen"} <= found):
         notes.append("Which kidney is the left one could not be checked against liver and spleen.")
