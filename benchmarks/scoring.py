@@ -7,7 +7,6 @@ synthetic, made from them. MONAI is handed ready one-hot tensors, outside its ti
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import nibabel as nib

@@ -130,6 +130,14 @@ def test_a_region_with_ignored_voxels_scores_as_its_plain_masks_do(seed):
         assert row.iloc[1:].equals(segexp.score(*masks, spacing).iloc[0, 1:])
 
 
+def test_a_class_outside_every_region_is_still_scored():
+    scheme = LabelScheme.declared({1: "rv", 2: "myo", 3: "lv"}, {"left": [3, 2]}, None)
+    assert scheme.scored == {(2, 3): "left", (1,): "rv"}
+    for regions in ({"a": [1, 2], "b": [2, 1]}, {"a": [0, 1]}, {"a": [1, 9]}):
+        with pytest.raises(segexp.UserError, match="region"):
+            LabelScheme.declared({}, regions, ignore=9)
+
+
 def test_ids_become_indices_and_come_back():
     scheme = LabelScheme.declared({300: "a", 2: "b", 255: "Ignore"}, {}, None)
     indices = scheme.indices(np.array([[0, 2, 5, 255, 300]]))

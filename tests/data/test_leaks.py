@@ -12,7 +12,7 @@ import segexp
 from segexp import evaluate
 from segexp.data.dataset import open_dataset
 from segexp.errors import UserError
-from segexp.evaluation.leaks import refuse_seen_patients, training_identities
+from segexp.evaluation.leaks import refuse_seen_patients
 from segexp.files import digest
 from segexp.inference.loading import load_member
 from segexp.specs.data import DataSpec
@@ -34,7 +34,7 @@ def hdf5_copy(small_acdc, tmp_path):
 def test_acdc_patients_are_known_in_either_form(small_acdc, hdf5_copy):
     Path("a.yaml").write_text("{train: [patient001, patient002], val: [patient003]}")
     Path("b.yaml").write_text("{train: [patient001], val: [patient002, patient003]}")
-    learned = training_identities(opened(hdf5_copy, "acdc", split="a.yaml"))
+    learned = opened(hdf5_copy, "acdc", split="a.yaml").training_identities()
     alike, other = (opened(small_acdc, "acdc", split=name) for name in ("a.yaml", "b.yaml"))
     assert refuse_seen_patients(alike, "val", learned, "It") == []
     with pytest.raises(UserError, match="It trained on patient002 of the val split"):
@@ -43,7 +43,7 @@ def test_acdc_patients_are_known_in_either_form(small_acdc, hdf5_copy):
 
 
 def test_phantom_patients_are_not_acdcs(hdf5_copy):
-    learned = training_identities(open_dataset(DataSpec()))
+    learned = open_dataset(DataSpec()).training_identities()
     assert refuse_seen_patients(opened(hdf5_copy, "acdc"), "all", learned, "It") == []
 
 
@@ -62,12 +62,12 @@ def test_another_scan_of_a_training_patient_is_a_leak(tmp_path):
     fewer = shutil.copytree(root, tmp_path / "fewer")
     for path in list(fewer.rglob("*frame02*")):
         path.unlink()
-    seen = refuse_seen_patients(opened(root), "all", training_identities(opened(fewer)), "It")
+    seen = refuse_seen_patients(opened(root), "all"(opened(fewer)), "It")
     assert len(seen) == 8
 
 
 def test_the_hashes_that_format_1_stored_are_recognised(tmp_path):
     learned = set(load_member(next(FORMAT_1.glob("study/tiny/fold0*"))).train_scans)
-    assert learned == training_identities(open_dataset(DataSpec()))
+    assert learned == open_dataset(DataSpec()).training_identities()
     raw = opened(generated_synapse.write_raw(tmp_path, [5]), "synapse", split="overfit")
     assert refuse_seen_patients(raw, "all", {digest("synapse", "case0005")}, "It")

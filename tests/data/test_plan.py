@@ -88,6 +88,17 @@ def test_validation_labels_have_no_say_in_the_plan(tmp_path):
     assert other.intensity[0].window_hu[0] < -1000 < before.plan.intensity[0].window_hu[0]
 
 
+def test_every_fold_validates_on_a_lesion_and_a_run_keeps_the_fold_that_it_had(tmp_path):
+    pairs = [
+        (image, labels * (n % 2 == 0)) for n, (image, labels) in enumerate(map(body, range(10)))
+    ]
+    folds = [opened(write_cases(tmp_path, pairs), fold=fold) for fold in range(5)]
+    assert all(any(one.surveys[case].labels for case in one.cases("val")) for one in folds)
+    relabelled = opened(write_cases(tmp_path, map(body, range(10))))
+    assert relabelled.split != folds[0].split
+    assert relabelled.split_as(folds[0].record()).split == folds[0].split
+
+
 def test_folds_that_agree_share_their_cached_slices(tmp_path):
     root = write_cases(tmp_path, [body(seed, ct=True) for seed in range(5)])
     datasets = [opened(root, fold=fold) for fold in range(5)]

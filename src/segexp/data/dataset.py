@@ -138,6 +138,10 @@ class Dataset:
         named = {digest(cohort, case.patient)} if cohort else set()
         return {self.surveys[case].image_digest, *named}
 
+    def training_identities(self) -> set[str]:
+        """What weights carry, so that their patients are known again without any names."""
+        return {identity for case in self.cases("train") for identity in self.identities(case)}
+
     def cases(self, split: str) -> list[Case]:
         """The cases of `train`, `val`, `test`, or `all`."""
         if split == "all":

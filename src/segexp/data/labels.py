@@ -38,6 +38,11 @@ class LabelScheme:
         for name, ids in united.items():
             if not ids or 0 in ids or ignore in ids:
                 raise UserError(f"The region '{name}' needs ids other than background and ignore.")
+        if len(set(united.values())) < len(united):
+            raise UserError("Two regions have the same ids. Remove one of them.")
+        if united:  # only regions are scored, so a class outside them all is one by itself
+            covered = {label for ids in united.values() for label in ids}
+            united |= {name: (label,) for label, name in classes.items() if label not in covered}
         alone = {ids[0]: name for name, ids in united.items() if len(ids) == 1}
         for label in sorted({label for ids in united.values() for label in ids}):
             classes.setdefault(label, alone.get(label, f"class_{label}"))

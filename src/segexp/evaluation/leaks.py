@@ -8,11 +8,6 @@ from segexp.data.splits import listing
 from segexp.errors import UserError
 
 
-def training_identities(dataset: Dataset) -> set[str]:
-    """What weights carry, so that their patients are known again without any names."""
-    return {identity for case in dataset.cases("train") for identity in dataset.identities(case)}
-
-
 def refuse_seen_patients(dataset: Dataset, split: str, learned: Set[str], who: str) -> list[Case]:
     """The split's cases of patients among `learned`. A held-out split must have none."""
     cases = dataset.cases(split)
