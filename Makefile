@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST := $(VENV)/lowest
 
-.PHONY: train test lint bench
+.PHONY: train test lint lowest bench
 
 train: $(VENV)/.installed
 	$(BIN)/python -m segexp.train model=unet init=he_fan_out
@@ -15,6 +16,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# A short test with each dependency at the lowest version that pyproject.toml allows.
+lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q --disable-warnings tests/release/test_every_library.py tests/release/test_format1.py
 
 # make bench ACDC=FOLDER [NNUNET=ITS_ENVIRONMENT]
 bench: $(VENV)/.installed
@@ -31,3 +36,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python .ci/floors.py > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/python -m pip install -q --no-compile -r $(LOWEST)/floors.txt -e . pytest
+	touch $@

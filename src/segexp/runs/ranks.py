@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -24,6 +24,7 @@ import torch.distributed as distributed
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from segexp.allocator import keep_freed_memory
+from segexp.environment import environment
 from segexp.errors import UserError
 from segexp.specs.train import TrainerSpec
 
@@ -70,7 +71,7 @@ class Rank:
         self.meeting.parent.mkdir(parents=True, exist_ok=True)
         loopback = socket.if_indextoname(1)
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") * (self.trainer.num_nodes == 1)
-        with _environment(dict.fromkeys(names, loopback)):
+        with environment(dict.fromkeys(names, loopback)):
             if self.cuda:
                 torch.cuda.set_device(self.local)
             store = distributed.FileStore(str(self.meeting), self.trainer.world_size)
@@ -104,21 +105,6 @@ def _abandon(rank: int, error: BaseException) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """For the length of the block. The backends take their network interface in no other way."""
-    earlier = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 class StartedRanks(LightningEnvironment):
@@ -158,12 +144,12 @@ def _followers(leader: Rank, work: Callable[[], object]) -> Iterator[None]:
     threads = torch.get_num_threads()
     # A study has divided the cores already, and says so as a user would.
     each = threads if "OMP_NUM_THREADS" in os.environ else max(threads // leader.trainer.devices, 1)
-    environment = {"OMP_NUM_THREADS": str(each), "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = {"OMP_NUM_THREADS": str(each), "PYTHONPATH": os.pathsep.join(sys.path)}
     processes = [
         subprocess.Popen(
             [sys.executable, "-c", _FOLLOW],
             stdin=subprocess.PIPE,
-            env=os.environ | environment,
+            env=os.environ | variables,
             start_new_session=True,  # Ctrl-C is for rank 0 to answer
         )
         for _ in range(1, leader.trainer.devices)
