@@ -14,6 +14,8 @@ from segexp.data.augment import Augmenter
 from segexp.data.batches import PatchSampler, Slices, StreamedWindows
 from segexp.data.cache import cached_cases
 from segexp.data.labels import IGNORED, LabelScheme
+from segexp.data.readers.base import Case
+from segexp.evaluation.scorecard import Scorecard
 from segexp.records.tables import read_table
 from segexp.specs.augment import AugmentSpec
 
@@ -128,6 +130,16 @@ def test_a_region_with_ignored_voxels_scores_as_its_plain_masks_do(seed):
     for (_, row), ids in zip(found.iterrows(), ([1, 300], [2]), strict=True):
         masks = (np.isin(labels, ids) & counted for labels in (pred, truth))
         assert row.iloc[1:].equals(segexp.score(*masks, spacing).iloc[0, 1:])
+
+
+def test_pictures_are_scored_in_pixels_and_say_so():
+    truth = np.zeros((1, 30, 30), np.uint8)
+    truth[:, 5:15, 5:15] = 1
+    card = Scorecard("val", {1: "lung"}, pictures=True)
+    card.add(Case("a", "a", (), Path()), np.roll(truth, 3, axis=2), truth, None)
+    scores = card.scores()
+    assert (scores.per_class["lung"]["hd_px"], scores.mean_hd_mm) == (3, None)
+    assert "mm" not in card.protocol_words()["default"]
 
 
 def test_a_class_outside_every_region_is_still_scored():

@@ -62,7 +62,7 @@ def test_another_scan_of_a_training_patient_is_a_leak(tmp_path):
     fewer = shutil.copytree(root, tmp_path / "fewer")
     for path in list(fewer.rglob("*frame02*")):
         path.unlink()
-    seen = refuse_seen_patients(opened(root), "all"(opened(fewer)), "It")
+    seen = refuse_seen_patients(opened(root), "all", opened(fewer).training_identities(), "It")
     assert len(seen) == 8
 
 

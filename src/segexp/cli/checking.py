@@ -121,7 +121,8 @@ def _class_table(dataset: Dataset, scheme: LabelScheme, ceilings: dict[str, floa
     surveys = dataset.surveys.values()
     in_ml = all(survey.spacing_mm for survey in surveys)
     headings = ["Id", "Region" if scheme.regions else "Class", "Cases"]
-    table = Table(*headings, "Volume, mL" if in_ml else "Voxels", box=box.SIMPLE_HEAD)
+    count = "Pixels" if dataset.is_pictures else "Voxels"
+    table = Table(*headings, "Volume, mL" if in_ml else count, box=box.SIMPLE_HEAD)
     if ceilings:
         table.add_column("Ceiling")
     for ids, name in scheme.scored.items():

@@ -22,7 +22,7 @@ def bulk_of(channel: np.ndarray) -> Bulk:
     # Padding and saturation repeat one value, however much of the scan they take.
     inner = values[values.searchsorted(floor, "right") : values.searchsorted(top)]
     if len(inner) == 0 or inner[0] == inner[-1]:  # a mask, or a drawing without noise
-        return Bulk(float(channel.min()), *quantiles(values, 0.75), float(channel.max()))
+        return Bulk(float(channel.min()), quantiles(values, 0.75)[0], float(channel.max()))
     low, tissue, high = quantiles(inner, 0.005, 0.75, 0.99)
     # A floor of zero, or of air around CT, is the scan's own background.
     starts_at_zero = abs(low) < 0.03 * (high - low)
@@ -104,6 +104,7 @@ def _span(bulk: Bulk) -> str:
 
 
 def _box_around(mask: np.ndarray) -> tuple[slice, ...]:
-    in_plane = mask.any(axis=0)
+    in_plane = np.asarray(mask.any(axis=0))
     profiles = mask.any(axis=(1, 2)), in_plane.any(axis=1), in_plane.any(axis=0)
-    return tuple(slice(one.argmax(), len(one) - one[::-1].argmax()) for one in profiles)
+    occupied = map(np.flatnonzero, profiles)
+    return tuple(slice(along[0], along[-1] + 1) if len(along) else slice(0) for along in occupied)

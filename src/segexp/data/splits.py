@@ -67,11 +67,11 @@ def make_split(
         if spec.fold >= len(folds):
             raise UserError(f"data.fold={spec.fold}, but {name} has folds 0 to {len(folds) - 1}.")
         val = folds[spec.fold]
-    train = set(published.patients) - set(val)
+    rest = set(published.patients) - set(val)
     if spec.inner_split:
-        val = _cut_folds(sorted(train), scans, labels, _INNER_FOLDS, or_fewer=True)[0]
+        val = _cut_folds(sorted(rest), scans, labels, _INNER_FOLDS, or_fewer=True)[0]
     patients = {
-        "train": _training_share(train - set(val), scans, spec),
+        "train": _training_share(rest - set(val), scans, spec),
         "val": sorted(val),
         "test": sorted(present.intersection(published.test)),
     }

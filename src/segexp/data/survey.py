@@ -27,7 +27,7 @@ _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
 _AFTER_THE_CACHE = {"augment", "batches", "modules", "photos", "splits", "__pycache__"}
 
 Finding = TypeVar("Finding")
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[object], TypeAdapter] = cache(TypeAdapter)
 
 
 class CacheError(UserError):
@@ -115,11 +115,11 @@ def generated_once(name: str, source: Path, write: Callable[[Path], None]) -> Pa
 
 
 def data_code_digest(reader: Reader) -> str:
-    return _code_digest(type(reader), reader.spec.name)
+    return _code_digest(id(type(reader)), reader.spec.name)
 
 
 @cache
-def _code_digest(_kind: type[Reader], name: str) -> str:
+def _code_digest(_class_id: int, name: str) -> str:
     """Once for each class: an edit has no effect until the reader is imported anew."""
     ours = [path for path in (PACKAGE / "data").glob("[!.]*") if path.stem not in _AFTER_THE_CACHE]
     return digest(code_digest(PACKAGE / "volumes", *sorted(ours)), user_code(name))

@@ -15,7 +15,7 @@ from segexp.errors import UserError
 from segexp.specs.data import DataSpec, Plan, SliceAxis
 from segexp.volumes.volume import plane_of
 
-LEAST_CEILING = 0.9  # the Dice that each class must keep on a grid that nobody asked for
+LEAST_CEILING = 0.95  # the Dice that each class must keep on a grid that nobody asked for
 _LONGEST_SIDE = 256  # larger slices are shrunk to about this, to keep runs cheap
 _WORTH_SHRINKING = 1.25
 _PATCH_STEP = 32

@@ -87,7 +87,6 @@ class Reader:
         self.spec = spec
         self.problems: list[str] = []  # append, so that all are listed in one pass
         self.notes: list[str] = []  # what stops no run, but the user should know
-        self.plan_facts: dict[str, object] = {}  # unread; it goes once no reader writes to it
 
     @property
     def root(self) -> Path:
