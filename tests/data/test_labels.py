@@ -66,7 +66,7 @@ def test_an_option_names_the_ignore_label_where_nothing_declares_it(tmp_path, ca
     assert check.main(["data=folder", f"data.root={root}", "data.ignore_label=9"]) == 0
     printed = capsys.readouterr().out
     assert "Ignored, as id 9: 50.0% of all voxels" in printed
-    assert "Classes: class_1." in printed
+    assert "Classes: class_1;" in printed
 
 
 @pytest.mark.parametrize("soft", [False, True])

@@ -171,6 +171,9 @@ class Dataset:
         surveys = (self.surveys[case] for case in self.cases(split))
         return digest([(survey.image_digest, survey.label_digest) for survey in surveys])
 
+    def truth_digest(self, split: str) -> str:
+        return digest([(case.name, self.surveys[case].label_digest) for case in self.cases(split)])
+
     def record(self) -> DataRecord:
         return DataRecord(
             name=self.name,
@@ -178,10 +181,7 @@ class Dataset:
             split=self.split.name,
             classes=self.plan.scored_names,
             patients=self.split.patients,
-            truth_digests={
-                split: digest([(c.name, self.surveys[c].label_digest) for c in self.cases(split)])
-                for split in ("val", "test")
-            },
+            truth_digests={split: self.truth_digest(split) for split in ("val", "test")},
         )
 
 
