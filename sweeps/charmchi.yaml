@@ -4,6 +4,7 @@ axes:
   model: [charmchi_original, charmchi_shallow, charmchi_uniform]
 baseline:
   model: charmchi_original
+budgets: [0.25, 1]
 seeds: [0, 1, 2]
 fixed:
   experiment: charmchi2018

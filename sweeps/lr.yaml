@@ -5,5 +5,6 @@ factors:
   optim.lr: [0.25, 0.5, 1, 2, 4]
 baseline:
   optim.lr_factor: 1
+budgets: [0.25, 1]
 seeds: [0, 1, 2]
 folds: [0, 1, 2, 3, 4]

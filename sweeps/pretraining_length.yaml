@@ -5,5 +5,6 @@ axes:
 every_encoder: true
 baseline:
   init: he_fan_out
+budgets: [0.25, 1]
 seeds: [0, 1, 2]
 folds: [0, 1, 2, 3, 4]

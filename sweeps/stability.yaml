@@ -6,5 +6,6 @@ axes:
 baseline:
   loss: hidy_dice
   model.norm: none
+budgets: [0.25, 1]
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 folds: [0]

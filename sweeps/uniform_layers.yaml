@@ -4,5 +4,6 @@ axes:
   model.uniform_layers: [0, 1, 2, 4, 6]
 baseline:
   model.uniform_layers: 0
+budgets: [0.25, 1]
 seeds: [0, 1, 2]
 folds: [0, 1, 2, 3, 4]

@@ -33,12 +33,12 @@ def diary(tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("segexp.cli.study._report", lambda tasks, is_new: None)
+    monkeypatch.setattr("segexp.cli.study._report", lambda schedules, is_new: None)
 
 
 @pytest.fixture
 def planned(monkeypatch, no_report):
-    """Does all that `train -m` does before the first run starts, and gives the jobs."""
+    """Does all that `train -m` does before the first run starts, and gives the first round."""
     from segexp import train
 
     jobs = []
@@ -46,12 +46,12 @@ def planned(monkeypatch, no_report):
     class Planned(Exception):
         pass
 
-    def stop(tasks, spec):
-        jobs[:] = [task.job for task in tasks]
+    def stop(session, runs):
+        jobs[:] = [run.job for run in runs]
         raise Planned
 
-    monkeypatch.setattr("segexp.cli.study.start_server", lambda specs: None)
-    monkeypatch.setattr("segexp.cli.study._run_locally", stop)
+    monkeypatch.setattr("segexp.studies.launch.launchers.LocalLauncher.start", lambda *_: None)
+    monkeypatch.setattr("segexp.cli.study._Session.carry_out", stop)
 
     def plan(*arguments):
         with pytest.raises(Planned):

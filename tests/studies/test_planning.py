@@ -7,8 +7,8 @@ from segexp.cli.compose import configure
 from segexp.errors import UserError
 from segexp.files import write_text
 from segexp.records.formats import StudyRecord, read_record
-from segexp.runs.fitting import locked
 from segexp.runs.job import prepare
+from segexp.runs.run import begin as begin_run
 
 ONE_EACH = ("seed=0", "data.fold=0")
 
@@ -19,18 +19,24 @@ def record():
 
 def begin(jobs):
     for job in jobs:
-        with locked(job.folder, job.spec):
-            pass
+        begin_run(job.folder, job.spec)
 
 
 @pytest.mark.parametrize("name", ["downsampling", "skip", "lateral", "stem", "depth"])
 def test_every_cell_of_a_shipped_sweep_is_valid_and_distinct(planned, small_acdc, name):
-    jobs = planned(f"sweeps={name}", *ONE_EACH, "data=acdc", f"data.root={small_acdc}")
+    jobs = planned(
+        f"sweeps={name}",
+        "tune=none",
+        "budgets=1",
+        *ONE_EACH,
+        "data=acdc",
+        f"data.root={small_acdc}",
+    )
     assert len({job.folder.path.name for job in jobs}) == len(jobs) > 2
 
 
 def test_a_cell_is_the_run_that_its_choices_give_alone(planned, quick):
-    jobs = planned(*quick, "sweeps=lr", "optim=sgd", "seed=0,5", "data.fold=1,2")
+    jobs = planned(*quick, "sweeps=lr", "optim=sgd", "seed=0,5", "data.fold=1,2", "budgets=1")
     assert len({job.folder for job in jobs}) == 20
     alone = prepare(configure(*quick, "optim=sgd", "optim.lr=0.08", "seed=5", "data.fold=2"))
     assert jobs[-1].folder.path.name == alone.folder.path.name

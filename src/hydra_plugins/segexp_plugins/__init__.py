@@ -18,8 +18,9 @@ class StudySweeper(Sweeper):
     hydra_context: HydraContext
     launcher: Launcher
 
-    def __init__(self, files: Sequence[str], dry_run: bool) -> None:
+    def __init__(self, files: Sequence[str], arguments: Sequence[str], dry_run: bool) -> None:
         self.files, self.dry_run = list(map(str, files)), dry_run
+        self.arguments = list(arguments)
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -32,7 +33,7 @@ class StudySweeper(Sweeper):
     def sweep(self, arguments: list[str]) -> None:
         from segexp.cli.study import run_study
 
-        run_study(self, arguments)
+        run_study(self, [*arguments, *self.arguments])
 
 
 class LocalLauncher(Launcher):

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.table import Table
 
 from segexp.cli.display import console
-from segexp.studies.tasks import Task
+from segexp.studies.states import RunState
 
 if TYPE_CHECKING:
     from segexp.studies.estimate import Cost
@@ -23,71 +23,82 @@ _STATES = ("finished", "collapsed", "diverged", "failed", "running", "queued")
 
 
 @contextmanager
-def live_board(tasks: Sequence[Task]) -> Iterator[Callable[[], None]]:
+def live_board(runs: Sequence[RunState]) -> Iterator[Callable[[], None]]:
     """A line for each run that ends and, in a terminal, a table of the others."""
     terminal, start = console(), time.monotonic()
-    open_tasks = [task for task in tasks if task.state == "queued"]
-    shown = dict.fromkeys(open_tasks, ("queued", ""))
-    resumed_at: dict[Task, int] = {}
+    open_runs = [run for run in runs if run.state == "queued"]
+    shown = dict.fromkeys(open_runs, ("queued", ""))
+    resumed_at: dict[RunState, int] = {}
 
     def time_left() -> str:
-        for task in open_tasks:
-            if task.steps_done:
-                resumed_at.setdefault(task, task.steps_done)
-        active = [task for task in open_tasks if task.state in ("queued", "running")]
-        left = sum(task.job.steps - task.steps_done for task in active)
-        done = sum(task.steps_done - first for task, first in resumed_at.items())
+        for run in open_runs:
+            if run.steps_done:
+                resumed_at.setdefault(run, run.steps_done)
+        active = [run for run in open_runs if run.state in ("queued", "running")]
+        left = sum(run.job.steps - run.steps_done for run in active)
+        done = sum(run.steps_done - first for run, first in resumed_at.items())
         if not (done and left):
             return ""
         return f"; about {duration((time.monotonic() - start) * left / done)} left"
 
     def refresh() -> None:
-        footer = f"{tally(tasks)}{time_left()}"
-        for task in open_tasks:
-            if (task.state, task.place) != shown[task]:
-                shown[task] = task.state, task.place
-                if task.state not in ("queued", "running"):
-                    terminal.print(f"{_outcome(task)} [{footer}]")
+        footer = f"{tally(runs)}{time_left()}"
+        for run in open_runs:
+            if (run.state, run.place) != shown[run]:
+                shown[run] = run.state, run.place
+                if run.state not in ("queued", "running"):
+                    terminal.print(f"{_outcome(run)} [{footer}]")
                 elif not terminal.is_terminal:
-                    terminal.print(f"{task.name}: {task.state} ({task.place}).")
+                    terminal.print(f"{run.name}: {run.state} ({run.place}).")
         if terminal.is_terminal:
-            live.update(Group(_table(open_tasks), footer))
+            live.update(Group(_table(open_runs), footer))
 
     with Live(console=terminal, refresh_per_second=2, transient=True) as live:
         yield refresh
 
 
-def tally(tasks: Sequence[Task]) -> str:
-    counts = Counter[str](task.state for task in tasks)
+def tally(runs: Sequence[RunState]) -> str:
+    counts = Counter[str](run.state for run in runs)
     return ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
 
 
-def print_ending(tasks: Sequence[Task]) -> None:
+def print_round(runs: Sequence[RunState], how: str) -> None:
+    done = sum(run.state != "queued" for run in runs)
+    is_tuning = all(run.job.spec.data.inner_split for run in runs)
+    console().print(
+        f"{'Tuning runs' if is_tuning else 'Runs'}: {len(runs)}"
+        + f", {done} done already" * bool(done)
+        + f"; {how}." * (done < len(runs))
+        + "." * (done == len(runs))
+    )
+
+
+def print_ending(runs: Sequence[RunState]) -> None:
     terminal = console()
-    terminal.print(f"Runs: {tally(tasks)}.")
-    failed = [task for task in tasks if task.state == "failed"]
-    for task in failed:
-        terminal.print(_outcome(task) + (f"\n  Log: {task.log}" if task.log else ""))
+    terminal.print(f"Runs: {tally(runs)}.")
+    failed = [run for run in runs if run.state == "failed"]
+    for run in failed:
+        terminal.print(_outcome(run) + (f"\n  Log: {run.log}" if run.log else ""))
     if failed:
         terminal.print("The same command continues the failed runs.")
 
 
-def print_dry_run(tasks: Sequence[Task], costs: Mapping[str, "Cost"], at_once: int) -> None:
+def print_dry_run(runs: Sequence[RunState], costs: Mapping[RunState, "Cost"], at_once: int) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column("Variant", overflow="fold")
     for heading in ("Fold", "Seed", "Parameters", "Steps", "PFLOP", "Time"):
         table.add_column(heading, justify="right", no_wrap=True)
     seconds, flops = [], 0.0
-    for task in tasks:
-        job, cost = task.job, costs[task.job.variant]
-        if task.state == "queued":
+    for run in runs:
+        job, cost = run.job, costs[run]
+        if run.state == "queued":
             seconds.append(job.steps * cost.seconds_per_step * job.spec.trainer.devices)
             flops += job.steps * cost.flops_per_step
         table.add_row(
             *map(str, (job.variant, job.spec.data.fold, job.spec.seed)),
             *(f"{count:,}" for count in (cost.parameters, job.steps)),
             f"{job.steps * cost.flops_per_step / 1e15:.3g}",
-            duration(job.steps * cost.seconds_per_step) if task.state == "queued" else task.state,
+            duration(job.steps * cost.seconds_per_step) if run.state == "queued" else run.state,
         )
     terminal = console()
     terminal.print(table, soft_wrap=False)
@@ -102,16 +113,16 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _outcome(task: Task) -> str:
-    if task.state == "failed":
-        return f"{task.name}: failed. {task.error}"
-    return f"{task.name}: {task.state}" + ("." if task.dice is None else f", Dice {task.dice:.4f}.")
+def _outcome(run: RunState) -> str:
+    if run.state == "failed":
+        return f"{run.name}: failed. {run.error}"
+    return f"{run.name}: {run.state}" + ("." if run.dice is None else f", Dice {run.dice:.4f}.")
 
 
-def _table(tasks: Sequence[Task]) -> Table:
+def _table(runs: Sequence[RunState]) -> Table:
     table = Table("Run", "State", "On", "Step", box=box.SIMPLE_HEAD, show_edge=False)
-    rows = [task for state in ("running", "queued") for task in tasks if task.state == state]
-    for task in rows[:_ROWS]:
-        step = f"{task.steps_done}/{task.job.steps}" if task.steps_done else ""
-        table.add_row(task.name, task.state, task.place, step)
+    rows = [run for state in ("running", "queued") for run in runs if run.state == state]
+    for run in rows[:_ROWS]:
+        step = f"{run.steps_done}/{run.job.steps}" if run.steps_done else ""
+        table.add_row(run.name, run.state, run.place, step)
     return table

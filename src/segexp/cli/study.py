@@ -1,90 +1,95 @@
 """`train -m`: what the sweeper and the launcher do once Hydra has handed over."""
 
+import copy
 import logging
 import shlex
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig, open_dict
 
-from segexp.cli.board import live_board, print_dry_run, print_ending
-from segexp.cli.compose import explaining_mistakes
+from segexp.cli.board import live_board, print_dry_run, print_ending, print_round
+from segexp.cli.compose import explaining_mistakes, register_plugins
 from segexp.cli.display import console
 from segexp.cli.training import CRASHED_RUN, FAILED_RUN, TYPED, Unfinished
 from segexp.errors import UserError
-from segexp.specs.naming import plain_values, with_names
+from segexp.specs.naming import plain_values, quote_text, with_names
+from segexp.specs.network import NetworkSpec
 from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainSpec
-from segexp.studies.cells import Cell, compose_cells
+from segexp.studies.activity import announcing
+from segexp.studies.cells import Compose, compose_cells, updated
 from segexp.studies.grid import expand
-from segexp.studies.launch.workers import start_server
-from segexp.studies.tasks import Task
+from segexp.studies.launch.launchers import Launcher, LocalLauncher, choose_launcher
+from segexp.studies.states import RunState
 
 if TYPE_CHECKING:
-    from hydra_plugins.segexp_plugins import LocalLauncher, StudySweeper
-    from segexp.runs.job import Job
+    from pathlib import Path
+
+    from hydra_plugins import segexp_plugins as plugins
+    from segexp.studies.schedule import Schedule
+
+log = logging.getLogger(__name__)
 
 
-def run_study(sweeper: "StudySweeper", arguments: Sequence[str]) -> None:
-    grid = expand(sweeper.files, arguments)
-    cells = compose_cells(grid, partial(_compose, sweeper))
-    specs, launcher = [cell.spec for cell in cells], sweeper.launcher
-    # Hydra loads a plugin's module twice, which defeats isinstance.
-    options = getattr(launcher, "local_options", None)
-    local = LauncherSpec.parse(options) if options else None
-    if local and not sweeper.dry_run:
-        start_server(specs)
-    from segexp.studies.launch.slots import Slots
-    from segexp.studies.planning import Planner, record_study
+def run_study(sweeper: "plugins.StudySweeper", arguments: Sequence[str]) -> None:
+    grid, compose = expand(sweeper.files, arguments), _composer(sweeper)
+    specs = [cell.first_spec(grid) for cell in compose_cells(grid, compose)]
+    launcher = choose_launcher(sweeper.launcher)
+    if not sweeper.dry_run:
+        launcher.start(specs)
+        launcher.describe(specs)  # raises if the devices cannot be had
+    from segexp.studies.planning import Planner, by_dataset
+    from segexp.studies.schedule import Schedule
 
-    slots = local and Slots.divide(local, [spec.trainer for spec in specs])
-    planner = Planner()
-    jobs = planner.jobs(specs)
-    tasks = _tasks(jobs)
-    done = sum(task.state != "queued" for task in tasks)
-    console().print(
-        f"Study {jobs[0].folder.study}. Variants: {len(grid.variants)}. Runs: {len(tasks)}"
-        + f", {done} done already" * bool(done)
-        + (f"; {slots}." if slots else ".")
-    )
+    planner, command = Planner(), shlex.join(["segexp", "train", *TYPED.get()])
+    schedules = [
+        Schedule(one, compose, planner, command, dataset)
+        for dataset, one in by_dataset(grid, compose, planner).items()
+    ]
+    for schedule in schedules:
+        console().print(f"Study {schedule.path}. Variants: {len(schedule.cells)}.")
     if sweeper.dry_run:
-        return _dry_run(tasks, local or LauncherSpec())
-    command = shlex.join(["segexp", "train", *TYPED.get()])
-    record_study(grid, jobs, planner, command)
-    if local:
-        _run_locally(tasks, local)
-    else:
-        _run_elsewhere(tasks, cells, launcher, sweeper.config)
-    print_ending(tasks)
-    record_study(grid, jobs, planner, command)  # another command may have written it meanwhile
-    _report(tasks, is_new=done < len(tasks))
-    states = {task.state for task in tasks}
+        return _dry_run(schedules, launcher)
+
+    with _Session(launcher, [schedule.path for schedule in schedules]) as session:
+        for rounds in zip_longest(*(one.rounds() for one in schedules), fillvalue=()):
+            session.carry_out([run for of_study in rounds for run in of_study])
+        runs = [run for schedule in schedules for run in schedule.runs.values()]
+        runs += [run for run in session.launched if run.state == "failed" and run not in runs]
+        print_ending(runs)
+        if all(schedule.runs for schedule in schedules):
+            _report(schedules, is_new=bool(session.launched))
+    states = {run.state for run in runs}
     if states != {"finished"}:
         raise Unfinished(CRASHED_RUN if "failed" in states else FAILED_RUN)
     return None
 
 
-def run_trials(launcher: "LocalLauncher", trials: Sequence[Sequence[str]]) -> list[JobReturn]:
+def run_trials(plugin: "plugins.LocalLauncher", trials: Sequence[Sequence[str]]) -> list[JobReturn]:
     """For other sweepers, such as Optuna's. Each trial returns its validation Dice."""
-    configs = [_compose(launcher, list(overrides)) for overrides in trials]
-    for config in configs:
-        config.study = config.study or f"{config.data.name}-search"
+    configs = [_composer(plugin)(list(overrides)) for overrides in trials]
     specs = [
         TrainSpec.parse(with_names(plain_values(config), overrides))
         for config, overrides in zip(configs, trials, strict=True)
     ]
-    start_server(specs)
+    launcher = choose_launcher(plugin)
+    launcher.start(specs)
     from segexp.studies.planning import Planner
 
-    tasks = _tasks(list(map(Planner().job, specs)))
-    _point_hydra_at_the_study(launcher.config, tasks)
-    _run_locally(tasks, LauncherSpec.parse(launcher.local_options))
+    planner = Planner()
+    names = [spec.study or f"{planner.dataset(spec).name}-search" for spec in specs]
+    specs = [updated(spec, study=name) for spec, name in zip(specs, names, strict=True)]
+    runs = [RunState.of(planner.job(spec)) for spec in specs]
+    study = runs[0].job.folder.study
+    plugin.config.hydra.sweep.dir = str(study).replace("${", r"\${")  # for the best trial's file
+    with _Session(launcher, [study]) as session:
+        session.carry_out(runs)
     # From here on a sweeper's log is worth showing: it names the best trial.
     sweeper_log = logging.getLogger("hydra_plugins")
     sweeper_log.parent = logging.getLogger("segexp")
@@ -93,105 +98,121 @@ def run_trials(launcher: "LocalLauncher", trials: Sequence[Sequence[str]]) -> li
         JobReturn(
             overrides,
             config,
-            working_dir=str(task.job.folder.path),
-            status=JobStatus.FAILED if task.error else JobStatus.COMPLETED,
-            _return_value=UserError(task.error) if task.error else task.dice or 0.0,
+            working_dir=str(run.job.folder.path),
+            status=JobStatus.FAILED if run.error else JobStatus.COMPLETED,
+            _return_value=UserError(run.error) if run.error else run.dice or 0.0,
         )
-        for overrides, config, task in zip(trials, configs, tasks, strict=True)
+        for overrides, config, run in zip(trials, configs, runs, strict=True)
     ]
 
 
-def _compose(plugin: "StudySweeper | LocalLauncher", overrides: list[str]) -> DictConfig:
-    with explaining_mistakes():
-        config = plugin.hydra_context.config_loader.load_sweep_config(plugin.config, overrides)
-    HydraConfig.instance().set_config(config)  # for values such as ${hydra:runtime.cwd}
-    with open_dict(config):
-        del config["hydra"]
-    return config
+class _Session(ExitStack):
+    """Carries out rounds of runs, and tells this terminal and other ones how they stand."""
+
+    def __init__(self, launcher: Launcher, studies: Sequence["Path"]) -> None:
+        super().__init__()
+        self.launcher, self.studies = launcher, studies
+        self.launched: list[RunState] = []
+
+    def __enter__(self) -> "_Session":
+        self._announcers = {study: self.enter_context(announcing(study)) for study in self.studies}
+        return self
+
+    def carry_out(self, runs: Sequence[RunState]) -> None:
+        from segexp.data.cache import cached_cases
+        from segexp.runs.repair import what_needs_repair
+
+        queued = [run for run in runs if run.state == "queued"]
+        print_round(runs, self.launcher.describe([run.job.spec for run in runs]))
+        self.launched += queued
+        if not queued:
+            return
+        for fault in (fault for run in queued for fault in what_needs_repair(run.job)):
+            log.warning("%s It is made again.", fault)
+        # Once, where otherwise the first runs would all do it at the same time.
+        for dataset in {id(run.job.dataset): run.job.dataset for run in queued}.values():
+            cached_cases(dataset, dataset.cases("train"))
+
+        with _stopping_on_sigterm(), live_board(runs) as refresh:
+
+            def on_change() -> None:
+                refresh()
+                for study, announce in self._announcers.items():
+                    announce([run for run in runs if run.job.folder.path.is_relative_to(study)])
+
+            on_change()
+            self.launcher.run(runs, on_change)
 
 
-def _tasks(jobs: Sequence["Job"]) -> list[Task]:
-    from segexp.runs.results import is_done
+def _composer(plugin: "plugins.StudySweeper | plugins.LocalLauncher") -> Compose:
+    composed: dict[tuple[str, ...], DictConfig] = {}
 
-    tasks = list(map(Task, jobs))
-    for task in tasks:
-        if is_done(task.job):
-            task.finish()
-    return tasks
+    def compose(overrides: list[str]) -> DictConfig:
+        key = tuple(map(quote_text, overrides))
+        if key not in composed:
+            register_plugins(key)
+            with explaining_mistakes():
+                loader = plugin.hydra_context.config_loader
+                composed[key] = config = loader.load_sweep_config(plugin.config, list(key))
+            HydraConfig.instance().set_config(config)  # for values such as ${hydra:runtime.cwd}
+            with open_dict(config):
+                del config["hydra"]
+        return copy.deepcopy(composed[key])
 
-
-def _run_locally(tasks: Sequence[Task], spec: LauncherSpec) -> None:
-    from segexp.studies.launch.local import LocalQueue
-    from segexp.studies.launch.slots import Slots
-
-    slots = Slots.divide(spec, [task.job.spec.trainer for task in tasks])
-    _fill_caches(tasks)
-    with _stopping_on_sigterm(), live_board(tasks) as refresh:
-        LocalQueue(tasks, slots, spec.runs_per_process).run(refresh)
+    return compose
 
 
-def _run_elsewhere(
-    tasks: Sequence[Task], cells: Sequence[Cell], launcher: Launcher, config: DictConfig
-) -> None:
-    from segexp.studies.launch.slurm import run_with
-
-    queued = {t: c.overrides for t, c in zip(tasks, cells, strict=True) if t.state == "queued"}
-    _point_hydra_at_the_study(config, tasks)
-    _fill_caches(tasks)
-    with _stopping_on_sigterm(), live_board(tasks) as refresh:
-        if queued:
-            run_with(launcher, queued, refresh)
-
-
-def _point_hydra_at_the_study(config: DictConfig, tasks: Sequence[Task]) -> None:
-    """For what other plugins write: SLURM's logs, or a search's best trial."""
-    config.hydra.sweep.dir = str(tasks[0].job.folder.study).replace("${", r"\${")
-
-
-def _fill_caches(tasks: Sequence[Task]) -> None:
-    """Once, where otherwise the first runs would all do it at the same time."""
-    from segexp.data.cache import cached_cases
-
-    datasets = {id(task.job.dataset): task.job.dataset for task in tasks if task.state == "queued"}
-    for dataset in datasets.values():
-        cached_cases(dataset, dataset.cases("train"))
-
-
-def _dry_run(tasks: Sequence[Task], spec: LauncherSpec) -> None:
+def _dry_run(schedules: Sequence["Schedule"], launcher: Launcher) -> None:
     import torch
 
-    from segexp.studies.estimate import measure_cost
+    from segexp.studies.estimate import Cost, measure_cost
     from segexp.studies.launch.slots import Slots
 
-    trainers = [task.job.spec.trainer for task in tasks]
+    runs = [run for schedule in schedules for run in schedule.preview()]
+    local = launcher.spec if isinstance(launcher, LocalLauncher) else LauncherSpec()
     try:
-        slots = Slots.divide(spec, trainers)
+        slots = Slots.divide(local, [run.job.spec.trainer for run in runs])
         torch.set_num_threads(slots.threads)
         at_once = len(slots.devices)
     except UserError:  # a cluster's login node
         at_once = 1
-    jobs = {task.job.variant: task.job for task in tasks}
-    print_dry_run(tasks, {name: measure_cost(job) for name, job in jobs.items()}, at_once)
+    by_kind: dict[str, Cost] = {}
+    for run in runs:
+        if _kind(run) not in by_kind:
+            by_kind[_kind(run)] = measure_cost(run.job)
+    print_dry_run(runs, {run: by_kind[_kind(run)] for run in runs}, at_once)
+    if any(schedule.tuning_runs() for schedule in schedules):
+        console().print("Tuning adds up to four more short runs for each variant.")
+    if max_seeds := schedules[0].max_seeds:
+        console().print(f"seed=auto may add seeds, up to {max_seeds} for each variant.")
 
 
-def _report(tasks: Sequence[Task], *, is_new: bool) -> None:
+def _kind(run: RunState) -> str:
+    """Runs of one kind take steps that cost the same."""
+    spec, dataset = run.job.spec, run.job.dataset
+    step = run.job.samples_per_step, dataset.plan.patch_size, dataset.plan.in_channels
+    devices = spec.trainer.precision, spec.trainer.world_size
+    return repr((spec.model_dump(include=set(NetworkSpec.model_fields)), step, devices))
+
+
+def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
     from segexp.reporting.report import print_report, write_report
+    from segexp.runs.mirroring import mirror_report
     from segexp.specs.report import ReportSpec
-    from segexp.tracking.tracker import Tracker
 
-    job = tasks[0].job
-    splits = {split for task in tasks if task.summary for split in task.summary.scores}
-    spec = ReportSpec(study=str(job.folder.study), split="test" if splits == {"test"} else "val")
-    try:
-        report = write_report(spec)
-    except UserError as error:
-        return console().print(f"No report: {error}")
-    print_report(report)
-    if is_new and not report.verdicts.empty:
-        with Tracker(job.spec.logger, report.page.parent, job.study, "verdicts", {}) as tracker:
-            tracker.log_table("verdicts", report.verdicts)
-            tracker.summarise({"answer": report.answer})
-    return None
+    # Datasets have one answer if they compare something.
+    groups = [schedules] if len(schedules[0].cells) > 1 else [[one] for one in schedules]
+    for group in groups:
+        first, paths = group[0], [str(schedule.path) for schedule in group]
+        try:
+            study = paths if len(paths) > 1 else paths[0]
+            report = write_report(ReportSpec.parse({"study": study, "split": first.split}))
+        except UserError as error:
+            console().print(f"No report: {error}")
+            continue
+        print_report(report)
+        if is_new:
+            mirror_report(first.spec, first.path, first.name, report)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from segexp.errors import UserError
-from segexp.records.folders import RunFolder
+from segexp.records.folders import RunFolder, oldest_first
 
 
 def find_runs(texts: Sequence[str | Path]) -> list[Path]:
@@ -37,5 +37,5 @@ def _runs_in(folder: Path) -> list[Path]:
             "to use: run=[RUN,RUN]."
         )
     over = [run for run in inside if run.summary.exists()]
-    newest = {run.repeat: run for run in sorted(over, key=lambda r: r.read_summary().finished_at)}
+    newest = {run.repeat: run for run in oldest_first(over)}
     return sorted(run.path for run in newest.values())

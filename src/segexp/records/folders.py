@@ -1,16 +1,22 @@
 """Run and study folders."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote
 
 import xxhash
 
 from segexp.errors import UserError
+from segexp.files import write_text
 from segexp.records.formats import Summary, read_record
 
 _LONGEST_FOLDER_NAME = 120
+_RUN_NAME = re.compile(r"fold(\d+|all)-seed\d+-\w+")
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,20 @@ class RunFolder:
     def repeat(self) -> str:
         """`fold<k>-seed<n>`, which a rerun after an edit shares."""
         return self.path.name.rpartition("-")[0]
+
+    @property
+    def has_plain_name(self) -> bool:
+        """As segexp gave it, so that `fold` and `seed` can be read from it."""
+        return bool(_RUN_NAME.fullmatch(self.path.name))
+
+    @property
+    def fold(self) -> int | Literal["all"]:
+        text = self.repeat.removeprefix("fold").partition("-")[0]
+        return "all" if text == "all" else int(text)
+
+    @property
+    def seed(self) -> int:
+        return int(self.repeat.rpartition("seed")[2])
 
     @property
     def key(self) -> str:
@@ -73,6 +93,10 @@ class RunFolder:
         return self.path / ".lock"
 
     @property
+    def asked_at(self) -> Path:
+        return self.path / ".asked-at"
+
+    @property
     def encoders(self) -> Path:
         return self.path / "encoders"
 
@@ -86,19 +110,32 @@ class RunFolder:
     def read_summary(self) -> Summary:
         return read_record(self.summary, Summary)
 
+    def make_newest(self) -> None:
+        """When an edit is undone, the run from before it counts again."""
+        versions = list(map(RunFolder, self.path.parent.glob(f"{self.repeat}-*")))
+        if self in versions and len(versions) > 1 and oldest_first(versions)[-1] != self:
+            write_text(self.asked_at, datetime.now(UTC).isoformat())
+
+
+def study_folder(output_dir: str, study: str) -> Path:
+    return Path(output_dir).expanduser() / folder_name(study)
+
 
 def run_folders(study: Path) -> list[RunFolder]:
     return [RunFolder(path) for path in sorted(study.glob("*/fold*-seed*-*")) if path.is_dir()]
 
 
 def oldest_first(folders: Iterable[RunFolder]) -> list[RunFolder]:
-    """By when each finished, or else last wrote. Of several versions of a run, the last counts."""
+    """Of several versions of a run, the last counts: the one most recently made or asked for."""
 
     def moment(folder: RunFolder) -> float:
         try:
-            return folder.read_summary().finished_at.timestamp()
+            made = folder.read_summary().finished_at.timestamp()
         except UserError:
-            return folder.path.stat().st_mtime
+            made = folder.path.stat().st_mtime
+        with suppress(OSError, ValueError):
+            return max(made, datetime.fromisoformat(folder.asked_at.read_text()).timestamp())
+        return made
 
     return sorted(folders, key=moment)
 

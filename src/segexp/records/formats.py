@@ -41,6 +41,9 @@ class SplitScores(BaseModel):
     mean_hd95_mm: float | None = None
     mean_assd_mm: float | None = None
     mean_nsd: float | None = None
+    mean_hd_px: float | None = None  # these three are for pictures, which have no spacing
+    mean_hd95_px: float | None = None
+    mean_assd_px: float | None = None
     # Class name to each metric's mean, and the counts `misses`, `false_alarms` and `both_empty`.
     per_class: dict[str, dict[str, float | None]] = {}
     pixel: PixelScores | None = None

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from segexp.files import PACKAGE, digest
-from segexp.records.folders import RunFolder, folder_name, oldest_first
+from segexp.records.folders import RunFolder, folder_name, oldest_first, study_folder
 from segexp.records.formats import Fingerprint
 from segexp.runs.pretrained import content_digest
-from segexp.specs.network import NetworkSpec, Part
 from segexp.specs.train import JobSpec
 from segexp.user_code import code_digest, user_code
 
@@ -24,7 +23,10 @@ SETTINGS_LEFT_OUT = {
     **dict.fromkeys(("study", "variant", "axes", "output_dir"), "names the run or its place"),
     **dict.fromkeys(("scoring", "test"), "decides the scores, given the weights"),
     **dict.fromkeys(
-        ("data.root", "data.options", "data.split", "data.fold", "init.weights"),
+        (
+            *("data.root", "data.images", "data.labels", "data.options"),
+            *("data.split", "data.fold", "init.weights"),
+        ),
         "enters by the content that it leads to, so that files can move",
     ),
     **dict.fromkeys(
@@ -49,6 +51,7 @@ _IDLE_CODE = (
     *("inference/ensemble.py", "inference/export.py", "inference/listing.py"),
     *("inference/prediction.py", "inference/archive.py"),
     *("evaluation/label_maps.py", "evaluation/other_data.py"),
+    "evaluation/references.py",
 )
 _KEY_PART_LENGTH = 8
 
@@ -92,7 +95,7 @@ def segmentation_fingerprint(job: "Job") -> Fingerprint:
         job.spec,
         steps=job.steps,
         batch_size=dataset.batch_size,
-        plan=digest(dataset.plan.model_dump_json(exclude={"dataset"})),
+        plan=digest(dataset.plan.recipe()),
         training_data=dataset.content_digest("train"),
         validation_data=dataset.content_digest("val"),  # it steers the collapse stop
         pretrained_weights=content_digest(job.pretrained) if job.pretrained else None,
@@ -127,7 +130,7 @@ def keyed_folder(
     spec: JobSpec, study: str, variant: str, repeat: str, fingerprint: Fingerprint
 ) -> RunFolder:
     """The key is a hash of the recipe, then one of the code that carries it out."""
-    parent = Path(spec.output_dir).expanduser() / folder_name(study) / folder_name(variant)
+    parent = study_folder(spec.output_dir, study) / folder_name(variant)
     stem = f"{repeat}-{digest(fingerprint.settings, fingerprint.derived)[:_KEY_PART_LENGTH]}"
     exact = RunFolder(parent / f"{stem}{_code_key(fingerprint.code, fingerprint.user_code)}")
     if spec.reuse_across_code and not exact.summary.exists():
@@ -162,24 +165,3 @@ def _dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def network_recipe(job: "Job") -> dict[str, Any]:
-    return job.spec.model_dump(include={*NetworkSpec.model_fields, "seed"})
-
-
-def training_recipe(job: "Job") -> dict[str, Any]:
-    """What decides the final weights, besides the network and its first weights."""
-    spec, dataset = job.spec, job.dataset
-    return {
-        **spec.model_dump(include={"optim", "loss", "augment"}),
-        "trainer": spec.trainer.model_dump(include={"precision", "stop_collapsed"}),
-        "steps": job.steps,
-        "plan": dataset.plan.model_dump_json(),
-        "batch": [dataset.batch_size, spec.data.foreground_share],
-        "data": [dataset.content_digest("train"), dataset.content_digest("val")],
-    }
-
-
-def part_names(spec: JobSpec) -> list[str]:
-    return [part.name for _, part in spec if isinstance(part, Part)]

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from segexp.data.dataset import Dataset
+from segexp.data.planning.components import describe_rule
 from segexp.data.readers.base import Case
 from segexp.errors import UserError
 from segexp.evaluation.scorecard import Scorecard, write_scorecards
 from segexp.evaluation.scoring import read_scan, score_split
 from segexp.files import digest
 from segexp.hardware import Hardware
+from segexp.inference.archive import keeping_label_maps
 from segexp.inference.segmenter import Member, Segmenter
 from segexp.metrics.cases import PROTOCOLS
 from segexp.models.build import build_network, count_parameters, training_flops_per_slice
@@ -27,6 +29,7 @@ from segexp.records.tables import read_table, write_table
 from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_confusion, draw_curves, draw_examples
 from segexp.runs.fingerprint import scoring_fingerprint, segmentation_fingerprint
 from segexp.runs.job import Job
+from segexp.training.callbacks.monitor import has_collapsed
 
 _CASES_TO_JUDGE = 3
 
@@ -46,7 +49,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     progress = checkpoint["segexp"]
     network = build_network(spec, dataset.plan, spec.seed)
     network.load_state_dict(network_weights(checkpoint))
-    slices_seen = progress["steps_done"] * dataset.batch_size
+    slices_seen = progress["steps_done"] * job.samples_per_step
     flops = slices_seen * training_flops_per_slice(network, dataset.plan)
 
     splits = ("val", "test") if spec.test or _has_test_rows(folder) else ("val",)
@@ -57,7 +60,8 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     if status != "diverged":
         segmenter = segmenter.freeze()
         cards = [_score(job, segmenter, split) for split in splits if dataset.cases(split)]
-        if all(card.constant for card in cards[:1]) and _ignores_structures(job, segmenter):
+        constant = all(card.constant for card in cards[:1]) and _ignores_structures(job, segmenter)
+        if has_collapsed(progress["history"], constant):
             status = "collapsed"
 
     # Without its summary the run counts as unscored, so a crash from here on misleads nobody.
@@ -77,16 +81,17 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         key=folder.key,
         fingerprint=segmentation_fingerprint(job),
         reuse_across_code=spec.reuse_across_code,
+        unused_options=job.unused_options,
         data=dataset.record(),
         patient_digests=_patient_digests(dataset),
-        protocol=PROTOCOLS["default"],
+        protocol=cards[0].protocol_words()["default"] if cards else PROTOCOLS["default"],
         scoring=scoring_fingerprint(job, splits),
-        postprocessing="the largest component is kept" if segmenter.largest_component else "",
+        postprocessing=describe_rule(dataset.plan) if segmenter.largest_component else "",
         tables={file.name: table_digest(file) for file in tables},
         scores={card.split: card.scores() for card in cards},
         parameters=Parameters(**count_parameters(network)),
         steps=progress["steps_done"],
-        batch_size=dataset.batch_size,
+        batch_size=job.samples_per_step,
         train_seconds=progress["seconds"],
         train_flops=flops,
         slices_per_second=slices_seen / progress["seconds"],
@@ -110,7 +115,8 @@ def _has_test_rows(folder: RunFolder) -> bool:
 
 
 def _score(job: Job, segmenter: Segmenter, split: str) -> Scorecard:
-    return score_split(segmenter, job.dataset, split, job.spec.scoring.protocols)
+    with keeping_label_maps(job.folder, split, segmenter.record()) as keep:
+        return score_split(segmenter, job.dataset, split, job.spec.scoring.protocols, keep=keep)
 
 
 def _ignores_structures(job: Job, segmenter: Segmenter) -> bool:

@@ -12,7 +12,8 @@ from segexp.specs.base import AxisValue
 
 # These say where and how a run is carried out, or which repeat it is, and not what is compared.
 _NOT_CHOICES = (
-    *("seed", "data.fold", "data.root", "study", "variant", "axes", "output_dir", "sweeps"),
+    *("seed", "data.fold", "data.root", "data.images", "data.labels"),
+    *("study", "variant", "axes", "output_dir", "sweeps"),
     *("test", "scoring", "logger", "hydra", "reuse_across_code"),
 )
 _TRAINER_CHOICES = (
@@ -21,7 +22,10 @@ _TRAINER_CHOICES = (
 )
 _PATH_KEYS = ("init.weights", "data.split")
 # Hydra's grammar refuses accents and brackets, and splits at commas; these are taken as typed.
-_TEXT_KEYS = {"data.root", "data.patient_pattern", "output_dir", "study", "variant"}
+_TEXT_KEYS = {
+    *("data.root", "data.images", "data.labels", "data.patient_pattern"),
+    *("output_dir", "study", "variant"),
+}
 _SWEEPABLE_TEXT_KEYS = {"data.split", "init.weights", "sweeps"}
 
 

@@ -30,6 +30,8 @@ def factors_to_try(ladder: Ladder) -> list[float]:
 
 def best_factor(ladder: Ladder) -> float:
     """The shared rate, unless another is clearly better, or it is too near to failing."""
+    if not any(map(_is_sound, ladder.values())):
+        return _best_of(ladder, list(ladder))
     chosen = _top(ladder)
     if _is_sound(ladder[1]) and not _is_clearly_better(ladder, chosen, 1):
         chosen = 1
@@ -56,9 +58,11 @@ def _is_sound(runs: Sequence[float | None]) -> bool:
 def _top(ladder: Ladder) -> float:
     """The best rate at which no run failed. Failing at all of them points to lower rates."""
     sound = [factor for factor, runs in ladder.items() if _is_sound(runs)]
-    if not sound:
-        return min(ladder)
-    return max(sound, key=lambda factor: (mean_dice(ladder[factor]), -abs(math.log(factor))))
+    return _best_of(ladder, sound) if sound else min(ladder)
+
+
+def _best_of(ladder: Ladder, factors: Sequence[float]) -> float:
+    return max(factors, key=lambda factor: (mean_dice(ladder[factor]), -abs(math.log(factor))))
 
 
 def _is_clearly_better(ladder: Ladder, factor: float, other: float) -> bool:

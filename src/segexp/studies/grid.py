@@ -3,18 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from segexp.errors import UserError, unknown_name
-from segexp.files import bundled, read_yaml
+from segexp.errors import UserError
+from segexp.files import bundled
 from segexp.records.folders import RunFolder
 from segexp.specs.base import AxisValue
 from segexp.specs.naming import axes_of, is_choice, quote_text, variant_name
 from segexp.specs.sweep import SweepSpec
+from segexp.studies.sweep_files import is_study_argument, read_sweeps, with_arguments
 
 MAX_RUNS = 10_000
 
@@ -35,21 +36,116 @@ class Variant:
             self.axes | other.axes, self.overrides | other.overrides, self.factors | other.factors
         )
 
+    @property
+    def axis_lines(self) -> list[str]:
+        """The overrides that its axes' labels stand for."""
+        return [line for key, line in self.overrides.items() if key in self.axes]
+
+    def takes(self, group: str) -> bool:
+        """Whether its choice in this group has options: any but the shipped ones, and `ema`."""
+        keys = (group, f"{group}.name", f"{group}.architecture")
+        chosen = [self.overrides[key].partition("=")[2] for key in keys if key in self.overrides]
+        shipped = {file.stem for file in (bundled("conf") / group).glob("*.yaml")} - {"ema"}
+        return not shipped.issuperset(chosen)
+
+    def without(self, *prefixes: str) -> "Variant":
+        axes = {k: v for k, v in self.axes.items() if not k.startswith(prefixes)}
+        lines = {k: v for k, v in self.overrides.items() if not k.startswith(prefixes)}
+        return replace(self, axes=axes, overrides=lines)
+
 
 @dataclass(frozen=True)
 class Grid:
-    label: str  # what is swept, and under which settings
-    sweep: SweepSpec
-    variants: dict[str, Variant]
-    baseline: str | None  # None if no file names one, or the command line has left it out
+    files: list[str]
+    sweep: SweepSpec  # as the command line leaves it
+    axes: dict[str, list[Variant]]
+    typed: frozenset[str]  # the axes that the command line gives
+    fixed: Variant  # the file's overrides for every run
+    given: Variant  # the command line's
     seeds: list[AxisValue]  # these two are empty where the config decides
     folds: list[AxisValue]
+    named_sets: dict[str, list[Variant]]  # all that the file defines, narrowed or not
+
+    @functools.cached_property
+    def settings(self) -> dict[str, AxisValue]:
+        """The command line's choices that hold for every run."""
+        settings = sorted(axes_of(self.given.overrides.values()).items())
+        return {key: value for key, value in settings if is_choice(key) and key != "data"}
+
+    @property
+    def label(self) -> str:
+        """What is swept, and under which settings."""
+        own = {*map(_key, self.sweep.axes), *(f"{key}_factor" for key in self.sweep.factors)}
+        own |= {"init.weights"} if "init" in own else set()
+        added = [key for key, points in self.axes.items() if len(points) > 1 and key not in own]
+        name = "+".join([Path(file).stem for file in self.files] + sorted(added)) or "seeds"
+        return f"{name}-{variant_name(self.settings)}" if self.settings and self.axes else name
+
+    @functools.cached_property
+    def variants(self) -> dict[str, Variant]:
+        if not self.axes:  # repeats of one run, which is named as it would be alone
+            return _named([self.fixed | self.given | Variant(self.settings)])
+        crossed = []
+        for points in itertools.product(*self.axes.values()):
+            # Typed axes come again, so that they too win over a file's named sets of overrides.
+            typed = [p for key, p in zip(self.axes, points, strict=True) if key in self.typed]
+            crossed.append(_joined(self.fixed, *points, *typed, self.given))
+        return _named(_sort_out_options(_sort_out_pretraining(crossed, asked="init" in self.typed)))
+
+    @property
+    def baseline(self) -> str | None:
+        return self.baseline_among({name: one.axes for name, one in self.variants.items()})
+
+    def baseline_among(self, variants: Mapping[str, Mapping[str, AxisValue]]) -> str | None:
+        """None if no file names one, or the command line has left it out."""
+        wanted = axes_of(f"{key}={value}" for key, value in self.sweep.baseline.items())
+
+        def agreement(name: str) -> int:
+            return sum(variants[name].get(key, ...) == value for key, value in wanted.items())
+
+        nearest = max(variants, key=agreement)
+        return nearest if agreement(nearest) else None
+
+    def at(self, axis: str, point: Variant) -> "Grid":
+        """Without this axis, as if its value had been fixed."""
+        axes = {key: points for key, points in self.axes.items() if key != axis}
+        settled = replace(point, axes={})
+        if axis in self.typed:
+            return replace(self, axes=axes, given=settled | self.given)
+        return replace(self, axes=axes, fixed=self.fixed | settled)
+
+    def remakes(self, axes: Mapping[str, AxisValue], lines: Sequence[str]) -> Iterator[Variant]:
+        """An earlier command's variant, under this command's settings for everything else."""
+        stated = {_key(line): line for line in lines}
+        named, own = Variant(dict(axes)), Variant()
+        for key, value in axes.items():
+            defined = [point for point in self.named_sets.get(key, ()) if point.axes[key] == value]
+            if defined:
+                named |= defined[0]
+            elif key.endswith("_factor") and key not in stated and isinstance(value, int | float):
+                own |= Variant(factors={key.removesuffix("_factor"): value})
+            else:
+                own |= Variant(overrides={key: stated.get(key, variant_name({key: value}))})
+        shared = [self.given]
+        if not self.axes:  # this command's choices are in its variant's name, so they may differ
+            rest = {k: v for k, v in self.given.overrides.items() if k not in self.settings}
+            shared.append(Variant(overrides=rest))
+        for given in shared:
+            yield (variant := _joined(self.fixed, named, given, own))
+            if idle := [group for group in _with_options([variant]) if not variant.takes(group)]:
+                yield variant.without(*(f"{group}.options" for group in idle))
 
 
 def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
     """The command line wins over the files, key by key."""
-    sweep = _merged([read_sweep(name) for name in files])
-    typed = _alternatives(arguments)
+    written = read_sweeps(files)
+    own = [argument for argument in arguments if is_study_argument(argument, written)]
+    sweep = with_arguments(written, own)
+    typed = _alternatives([argument for argument in arguments if argument not in own])
+    if "seed" in typed:
+        sweep = sweep.model_copy(update={"seed": None})
+    if not sweep.seed and any(_key(argument) == "max_seeds" for argument in own):
+        raise UserError("max_seeds has no effect without seed=auto.")
     listed = _keyed({"seed": sweep.seeds, "data.fold": sweep.folds})
     listed |= _keyed({key: axis for key, axis in sweep.axes.items() if isinstance(axis, list)})
     seeds, folds = (list(dict.fromkeys(_values((listed | typed)[key]))) for key in _REPEATS)
@@ -58,72 +154,23 @@ def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
         typed["init.weights"] = _encoders(typed.get("init.weights", []))
 
     axes = _file_axes(sweep, typed)
-    name = "+".join([Path(file).stem for file in files] + _added_axes(typed, axes)) or "seeds"
     axes |= {key: _axis(lines) for key, lines in typed.items() if len(lines) > 1 or key in axes}
     if any(point.overrides.get("init") == _PRETRAINED for axis in axes.values() for point in axis):
         axes |= {key: _axis(lines) for key, lines in typed.items() if key.startswith("init.")}
-    given = {key: lines[0] for key, lines in typed.items() if key not in axes}
-    settings = dict(sorted(axes_of(given.values()).items()))
-    settings = {key: value for key, value in settings.items() if is_choice(key) and key != "data"}
-    if not axes:  # repeats of one run, which is named as it would be alone
-        axes, settings = {"": [Variant(settings)]}, {}
-
-    _refuse_too_many([*map(len, axes.values()), len(seeds) or 1, len(folds) or 1])
-    first, last = Variant(overrides=_lines(sweep.fixed)), Variant(overrides=given)
-    # Typed axes come last, so that they too win over a file's named sets of overrides.
-    crossed = [
-        _joined(first, *points, *(p for key, p in zip(axes, points, strict=True) if key in typed))
-        | last
-        for points in itertools.product(*axes.values())
-    ]
-    variants = _named(_sort_out_pretraining(crossed, asked="init" in typed))
-    label = f"{name}-{variant_name(settings)}" if settings else name
-    return Grid(label, sweep, variants, _baseline(sweep, variants), seeds, folds)
-
-
-def read_sweep(name: str) -> SweepSpec:
-    """A path, or a name in the working folder, in its `sweeps/`, or among the shipped ones."""
-    folders = (Path(), Path("sweeps"), bundled("sweeps"))
-    places = [Path(name).expanduser()]
-    places += [folder / f"{name}{suffix}" for folder in folders for suffix in (".yaml", ".yml")]
-    path = next((place for place in places if place.is_file()), None)
-    if path is None:
-        known = {file.stem for folder in folders[1:] for file in folder.glob("*.y*ml")}
-        raise unknown_name("sweep", name, known)
-    values = read_yaml(path, as_text=True)
-    try:
-        if not isinstance(values, dict):
-            raise UserError(f"A sweep file has the keys {', '.join(SweepSpec.model_fields)}.")
-        values = {key.lower(): value for key, value in values.items()}
-        for key in values.keys() - SweepSpec.model_fields.keys():
-            raise unknown_name("key", key, SweepSpec.model_fields)
-        sweep = SweepSpec.parse(values)
-        _check_names(sweep)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    return sweep
-
-
-def _check_names(sweep: SweepSpec) -> None:
-    axes = _file_axes(sweep, {})
-    for key in sweep.fixed.keys() & axes.keys():
-        raise UserError(f"'{key}' is both fixed and an axis.")
-    for key, value in sweep.baseline.items():
-        if key not in axes:
-            raise unknown_name("baseline axis", key, axes)
-        known = [point.axes[key] for point in axes[key]]
-        if _values([f"{key}={value}"])[0] not in known:
-            raise unknown_name(f"baseline {key}", value, map(str, known))
-
-
-def _merged(sweeps: Sequence[SweepSpec]) -> SweepSpec:
-    """Several files are crossed, and the first has the last word."""
-    values: dict[str, object] = {}
-    for sweep in reversed(sweeps):
-        for key, value in sweep.model_dump(exclude_unset=True).items():
-            earlier = values.get(key)
-            values[key] = value | earlier | value if isinstance(earlier, dict) else value
-    return SweepSpec.parse(values)
+    most_seeds = (sweep.max_seeds or 1) if sweep.seed else 1
+    repeats = max(len(seeds), most_seeds), len(folds) or 1, len(sweep.budgets)
+    _refuse_too_many([*map(len, axes.values()), *repeats])
+    return Grid(
+        files=list(files),
+        sweep=sweep,
+        axes=axes,
+        typed=frozenset(typed.keys() & axes.keys()),
+        fixed=Variant(overrides=_lines(sweep.fixed)),
+        given=Variant(overrides={key: lines[0] for key, lines in typed.items() if key not in axes}),
+        seeds=seeds,
+        folds=folds,
+        named_sets=_named_sets(written),
+    )
 
 
 def _alternatives(arguments: Sequence[str]) -> dict[str, list[str]]:
@@ -143,14 +190,19 @@ def _alternatives(arguments: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
+def _named_sets(sweep: SweepSpec) -> dict[str, list[Variant]]:
+    return {
+        key: [Variant(axes_of([f"{key}={name}"]), _lines(values)) for name, values in axis.items()]
+        for key, axis in sweep.axes.items()
+        if isinstance(axis, dict)
+    }
+
+
 def _file_axes(sweep: SweepSpec, typed: Mapping[str, list[str]]) -> dict[str, list[Variant]]:
-    axes = {}
+    axes, named = {}, _named_sets(sweep)
     for key, axis in sweep.axes.items():
-        if isinstance(axis, dict):
-            points = zip(_values([f"{key}={name}" for name in axis]), axis.values(), strict=True)
-            axes[key] = [Variant({key: name}, _lines(values)) for name, values in points]
-        elif key not in _REPEATS:
-            axes[_key(key)] = _axis(_keyed({key: axis})[key])
+        if key not in _REPEATS:
+            axes[_key(key)] = named.get(key) or _axis(_keyed({key: list(axis)})[key])
     for key, factors in sweep.factors.items():
         if len(typed.get(key, ())) < 2:  # several typed values take the factors' place
             label = f"{key}_factor"
@@ -158,11 +210,6 @@ def _file_axes(sweep: SweepSpec, typed: Mapping[str, list[str]]) -> dict[str, li
             pairs = zip(shown, factors, strict=True)
             axes[label] = [Variant({label: name}, factors={key: factor}) for name, factor in pairs]
     return axes
-
-
-def _added_axes(typed: Mapping[str, list[str]], axes: Mapping[str, object]) -> list[str]:
-    own = {*axes, *["init.weights"] * ("init" in axes)}
-    return sorted(key for key, lines in typed.items() if len(lines) > 1 and key not in own)
 
 
 def _axis(lines: Sequence[str]) -> list[Variant]:
@@ -192,26 +239,30 @@ def _sort_out_pretraining(variants: list[Variant], *, asked: bool) -> list[Varia
     kept = []
     for one in variants:
         if one not in pretrained:
-            axes = {k: v for k, v in one.axes.items() if not k.startswith("init.")}
-            lines = {k: v for k, v in one.overrides.items() if not k.startswith("init.")}
-            kept.append(replace(one, axes=axes, overrides=lines))
+            kept.append(one.without("init."))
         elif asked or "init.weights" in one.overrides:
             kept.append(one)
     return kept
 
 
+def _sort_out_options(variants: list[Variant]) -> list[Variant]:
+    """Beside built-in parts, `GROUP.options` concerns the user's classes alone."""
+    for group in _with_options(variants):
+        takers = [one.takes(group) for one in variants]
+        if any(takers):
+            pairs = zip(variants, takers, strict=True)
+            variants = [one if takes else one.without(f"{group}.options") for one, takes in pairs]
+    return variants
+
+
+def _with_options(variants: Sequence[Variant]) -> set[str]:
+    """The groups to which every one of these variants gives options."""
+    groups = [{k.partition(".")[0] for k in one.overrides if ".options" in k} for one in variants]
+    return set.intersection(*groups) - {"data"}
+
+
 def _named(variants: Sequence[Variant]) -> dict[str, Variant]:
     return {variant_name(variant.axes): variant for variant in variants}
-
-
-def _baseline(sweep: SweepSpec, variants: Mapping[str, Variant]) -> str | None:
-    wanted = axes_of(f"{key}={value}" for key, value in sweep.baseline.items())
-
-    def agreement(name: str) -> int:
-        return sum(variants[name].axes.get(key, ...) == value for key, value in wanted.items())
-
-    nearest = max(variants, key=agreement)
-    return nearest if agreement(nearest) else None
 
 
 def _refuse_too_many(sizes: Sequence[int]) -> None:

@@ -1,109 +1,97 @@
-"""Checking every run of a study before the first starts, and writing down what it will hold."""
+"""From specs to jobs, and refusing before the first run what could not be reported after it."""
 
+import math
 from collections.abc import Sequence
-from contextlib import suppress
-
-from filelock import FileLock
+from itertools import combinations
 
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
-from segexp.files import read_yaml
-from segexp.records.folders import RunFolder
-from segexp.records.formats import PlannedRun, StudyRecord, read_record, write_record
+from segexp.reporting.comparability import reference_fault
 from segexp.runs.job import Job, prepare
 from segexp.specs.train import TrainSpec
-from segexp.studies.cells import naming_variant
+from segexp.studies.cells import Compose, compose_cells, updated
 from segexp.studies.grid import Grid
-from segexp.studies.twins import refuse_twins
+
+_CHOOSE_THE_DATA = {"data", "data.name", "data.root"}
 
 
 class Planner:
-    """Opens each dataset once, and checks a variant once for all its seeds."""
+    """Opens each dataset once, and checks a variant once for all its seeds, rates and budgets."""
 
     def __init__(self) -> None:
         self._datasets: dict[str, Dataset] = {}
         self._checked: set[str] = set()
 
+    def dataset(self, spec: TrainSpec) -> Dataset:
+        key = spec.data.model_dump_json()
+        if key not in self._datasets:
+            self._datasets[key] = open_dataset(spec.data)
+        return self._datasets[key]
+
     def job(self, spec: TrainSpec) -> Job:
-        data, unseeded = spec.data.model_dump_json(), spec.model_dump_json(exclude={"seed"})
-        if data not in self._datasets:
-            self._datasets[data] = open_dataset(spec.data)
-        if unseeded not in self._checked:
-            prepare(spec, self._datasets[data])
-            self._checked.add(unseeded)
-        job = Job(spec, self._datasets[data])
+        repeats = {"seed": True, "variant": True, "axes": True, "optim": {"lr"}}
+        kind = spec.model_dump_json(exclude=repeats)  # type: ignore[arg-type]
+        if kind not in self._checked:
+            prepare(spec, self.dataset(spec))
+            self._checked.add(kind)
+        job = Job(spec, self.dataset(spec))
         assert job.folder  # settled now, whatever is edited while the job waits
         del vars(job)["pretrained"]  # or a study would hold a copy of the weights for each run
         return job
 
-    def jobs(self, specs: Sequence[TrainSpec]) -> list[Job]:
-        jobs, variants = [], len({spec.variant for spec in specs})
-        for spec in specs:
-            with naming_variant(str(spec.variant), variants):
-                jobs.append(self.job(spec))
-        refuse_twins(jobs)
-        return jobs
+    def shortened(self, spec: TrainSpec, share: float) -> TrainSpec:
+        """With this share of the steps, however its budget was stated."""
+        steps = math.ceil(round(share * self.job(spec).steps, 6))
+        limits = [key for key, _ in spec.trainer if key.startswith("max_")]
+        return updated(spec, trainer=dict.fromkeys(limits) | {"max_steps": steps})
 
 
-def record_study(grid: Grid, jobs: Sequence[Job], planner: Planner, command: str) -> None:
-    """Add these runs to `study.json`."""
-    path = jobs[0].folder.study / "study.json"
-    try:
-        lock = FileLock(path.with_name(".lock")).acquire()
-    except OSError as error:
-        raise UserError(f"Cannot write to {path.parent}: {error.strerror}.") from error
-    with lock:
-        blank = StudyRecord(commands=[], baseline="", variants={}, runs=[])
-        earlier = read_record(path, StudyRecord) if path.exists() else blank
-        kept = _still_comparable(earlier.runs, jobs, planner)
-        if {job.variant for job in kept} - {job.variant for job in jobs}:
-            refuse_twins([*kept, *jobs])
-        axes = {job.variant: job.spec.axes for job in (*kept, *jobs)}
-        variants = {name: axes[name] for name in (*earlier.variants, *axes) if name in axes}
-        baselines = (grid.baseline, earlier.baseline, jobs[0].variant)
-        stated = grid.sweep.model_dump(include={"question", "margin"}, exclude_unset=True)
-        record = StudyRecord(
-            **(earlier.model_dump(include={"question", "margin"}) | stated),
-            commands=list(dict.fromkeys([*(earlier.commands if kept else []), command])),
-            baseline=next(name for name in baselines if name in variants),
-            variants=variants,
-            runs=[_planned(job) for job in (*kept, *jobs)],
+def by_dataset(grid: Grid, compose: Compose, planner: Planner) -> dict[str, Grid]:
+    """An axis of datasets makes a study of each, here by its name. Without one, the name is empty.
+
+    Two forms of the same scans, with the same labels, are variants like any others.
+    """
+    for axis, points in grid.axes.items():
+        if not all(_CHOOSE_THE_DATA & point.overrides.keys() for point in points):
+            continue
+        if len(points) == 1:  # narrowed to one dataset, whose study it is
+            return {"": grid.at(axis, points[0]) if len(grid.axes) > 1 else grid}
+        grids = [grid.at(axis, point) for point in points]
+        specs = [compose_cells(one, compose)[0].first_spec(one) for one in grids]
+        records = [planner.dataset(spec).record() for spec in specs]
+        if any(reference_fault(records[0], one, s) for one in records for s in ("val", "test")):
+            names = [record.name for record in records]
+            if len(set(names)) < len(names):
+                names = [str(point.axes[axis]) for point in points]
+            return dict(zip(names, grids, strict=True))
+    return {"": grid}
+
+
+def reported_split(jobs: Sequence[Job]) -> str:
+    """`val`, or else `test`. Variants that neither could compare are refused."""
+    distinct = list({(job.variant, job.spec.data.fold): job for job in jobs}.values())
+    faults = {split: _report_fault(distinct, split) for split in ("val", "test")}
+    if faults["val"] and not faults["test"]:
+        return "test"
+    if faults["val"] and len({job.variant for job in jobs}) > 1:
+        raise UserError(
+            f"This study could not be reported, so nothing was trained. {faults['val']}"
         )
-        write_record(path, record)
+    return "val"
 
 
-def _still_comparable(
-    earlier: Sequence[PlannedRun], jobs: Sequence[Job], planner: Planner
-) -> list[Job]:
-    """Earlier runs outside this command that today's settings, data and code would make again."""
-    now = {(job.variant, job.spec.data.fold, job.spec.seed) for job in jobs}
-    specs = {job.variant: job.spec for job in jobs}
-    study = jobs[0].folder.study
-
-    def remade(run: PlannedRun) -> Job | None:
-        folder = RunFolder(study / run.folder)
-        with suppress(UserError):
-            spec = specs.get(run.variant) or TrainSpec.parse(read_yaml(folder.config))
-            here = jobs[0].spec.model_dump(include={"output_dir", "study", "reuse_across_code"})
-            data = spec.data.model_copy(update={"fold": run.fold})
-            job = planner.job(spec.model_copy(update={"seed": run.seed, "data": data, **here}))
-            return job if job.folder == folder else None
-        return None
-
-    planned = {_planned(job).folder for job in jobs}
-    outcomes = [(run, remade(run)) for run in earlier if run.folder not in planned]
-    # If a variant's settings have changed, those that this command leaves out are stale too.
-    changed = any(job is None for run, job in outcomes if run.variant in specs)
-    return [
-        job
-        for run, job in outcomes
-        if job and job.folder.path.exists() and (run.variant, run.fold, run.seed) not in now
-        if run.variant in specs or not changed
-    ]
-
-
-def _planned(job: Job) -> PlannedRun:
-    folder = job.folder.path.relative_to(job.folder.study).as_posix()
-    return PlannedRun(
-        variant=job.variant, fold=job.spec.data.fold, seed=job.spec.seed, folder=folder
-    )
+def _report_fault(jobs: Sequence[Job], split: str) -> str | None:
+    if any(job.dataset.split.name == "overfit" for job in jobs):
+        return "data.split=overfit scores on the training cases. Debug with single runs."
+    jobs = [job for job in jobs if job.dataset.cases(split) and (split == "val" or job.spec.test)]
+    if not jobs:
+        return "No patients are held out to score on. Give a data.fold, or add test=true."
+    by_dataset = {id(job.dataset): (job, job.dataset.record()) for job in reversed(jobs)}
+    for (one, first), (other, second) in combinations(reversed(by_dataset.values()), 2):
+        same_fold = one.spec.data.fold == other.spec.data.fold
+        if fault := reference_fault(first, second, split if same_fold else None):
+            return (
+                f"'{one.variant}' and '{other.variant}' would be scored with {fault}. Run each in "
+                "a study of its own."
+            )
+    return None

@@ -21,6 +21,16 @@ class RunState:
     error: str = ""
     log: Path | None = None
 
+    @staticmethod
+    def of(job: "Job") -> "RunState":
+        """As its folder stands."""
+        from segexp.runs.results import is_done
+
+        run = RunState(job)
+        if is_done(job):
+            run.finish()
+        return run
+
     @property
     def name(self) -> str:
         return f"{self.job.variant} fold {self.job.spec.data.fold} seed {self.job.spec.seed}"

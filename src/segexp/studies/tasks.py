@@ -1,3 +1,0 @@
-from segexp.studies.states import RunState as Task
-
-__all__ = ["Task"]
