@@ -160,6 +160,7 @@ class _NamedDataModule(SegmentationDataModule):
         patch_size: Training patch in pixels; by default it suits the structures.
         augment: "default", "strong", "hidy", "none", or a dict of `augment.*` values.
         seed: Decides the order of patches and their augmentation, but never the split.
+        validation_cases: Validate on only this many cases, which is quicker.
         **options: Any other `data.*` option of the command line, such as `context=0`.
     """
 
@@ -174,6 +175,7 @@ class _NamedDataModule(SegmentationDataModule):
         patch_size: int | tuple[int, int] | None = None,
         augment: Choice = "default",
         seed: int = 0,
+        validation_cases: int | None = None,
         **options: Any,
     ) -> None:
         chosen = {"fold": fold, "batch_size": batch_size, "patch_size": patch_size, **options}
@@ -181,10 +183,10 @@ class _NamedDataModule(SegmentationDataModule):
         if isinstance(chosen.get("split"), Path):
             chosen["split"] = str(chosen["split"])
         spec = DataSpec.parse(read_config("config")["data"] | chosen | {"name": self.reader})
-        super().__init__(open_dataset(spec), augment, seed)
+        super().__init__(open_dataset(spec), augment, seed, validation_cases)
         plain = spec.model_dump(mode="json", include=set(chosen))
         plain |= {"augment": augment if isinstance(augment, str) else dict(augment), "seed": seed}
-        self.save_hyperparameters(plain, logger=False)
+        self.save_hyperparameters(plain | {"validation_cases": validation_cases}, logger=False)
 
 
 class ACDCDataModule(_NamedDataModule):
