@@ -1,6 +1,5 @@
 """Finding a class by its built-in name, or as `package.module:Class` in a user's own code."""
 
-import importlib
 import inspect
 import pkgutil
 import site
@@ -75,11 +74,3 @@ def _imported(name: str) -> Any:
             f"Cannot import {name}: {error}. Its module must be installed, in the working folder "
             "or on PYTHONPATH."
         ) from error
-
-
-def plugin_source(name: str) -> list[Path]:
-    """The user's package, or lone module, that a name points into. Empty for a built-in."""
-    if not is_plugin(name):
-        return []
-    top = importlib.import_module(name.partition(":")[0].partition(".")[0])
-    return [Path(place) for place in getattr(top, "__path__", None) or [str(top.__file__)]]

@@ -2,6 +2,10 @@
 
 import copy
 import json
+import logging
+import os
+import random
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -242,11 +246,12 @@ import pytorch_lightning as pl
 import segexp
 
 if __name__ == "__main__":
-    data = segexp.ACDCDataModule(sys.argv[1], patch_size=48, spacing_mm=3, validation_cases=3, folds=2)
+    small = {"patch_size": 48, "spacing_mm": 3, "validation_cases": 3, "folds": 2}
+    data = segexp.ACDCDataModule(sys.argv[1], **small)
     module = segexp.SegmentationModule.load_from_checkpoint(sys.argv[2], optim={"lr": 1e-4})
-    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=1, logger=False)
+    options = {"max_epochs": 1, "callbacks": pl.callbacks.ModelCheckpoint(".", "two")}
+    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_fork", **options)
     trainer.fit(module, data)
-    trainer.save_checkpoint("two.ckpt")
     print(json.dumps(float(trainer.callback_metrics["val/mean_dice"])))
 """
 
@@ -266,11 +271,6 @@ def test_two_ranks_score_as_one_does(small_acdc, trained_run, monkeypatch):
 
 
 def test_the_library_changes_nothing_process_wide(tiny):
-    import logging
-    import os
-    import random
-    import signal
-
     def state():
         return copy.deepcopy(
             [

@@ -74,7 +74,7 @@ def test_muons_updates_are_bounded_however_degenerate_the_gradient(rank, scale):
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "muon"])
 def test_each_parameter_has_one_optimiser(name):
     network = UNet(depth=2, channels=4)
-    optimizer = build_optimizer(OptimSpec(name=name), network, network.logit_layers())
+    optimizer = build_optimizer(OptimSpec(name=name), network, network.input_layers())
     held = [id(p) for group in optimizer.param_groups for p in group["params"]]
     assert sorted(held) == sorted(map(id, network.parameters()))
     assert isinstance(optimizer, Muon) == (name == "muon")

@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from segexp.cli.compose import CONF, explaining_mistakes, register_plugins, single_run
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
+from segexp.cli.study_arguments import for_the_sweeper
 from segexp.cli.verb import environment
 from segexp.errors import UserError
 from segexp.records.formats import Summary
@@ -31,8 +32,6 @@ _NO_HYDRA_OUTPUT = (
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 )
-_MULTIRUN = {"-m", "--multirun", "hydra.mode=MULTIRUN"}
-_DRY_RUN = {"--dry-run", "dry_run=true"}
 
 
 class Unfinished(Exception):
@@ -50,26 +49,10 @@ def train_from_arguments(arguments: Sequence[str]) -> int:
 
     TYPED.set(arguments)
     try:
-        run_hydra(_for_the_sweeper(arguments), task)
+        run_hydra(for_the_sweeper(arguments), task)
     except Unfinished as ending:
         return ending.args[0]
     return 0 if set(statuses) <= {"finished"} else FAILED_RUN
-
-
-def _for_the_sweeper(arguments: Sequence[str]) -> list[str]:
-    """`sweeps=` and `--dry-run` are short for the sweeper's options."""
-    passed = []
-    for argument in arguments:
-        key, _, files = quote_text(argument).lstrip("+").partition("=")
-        if argument in _DRY_RUN:
-            passed += ["--multirun", "hydra.sweeper.dry_run=true"]
-        elif key != "sweeps":
-            passed.append(argument)
-        elif set(arguments) & (_MULTIRUN | _DRY_RUN):
-            passed.append(f"hydra.sweeper.files=[{files}]")
-        else:
-            raise UserError(f"{argument} is a study of several runs. Add -m.")
-    return passed
 
 
 def run_hydra(

@@ -63,6 +63,11 @@ class Foreign(Network):
             full = F.interpolate(full, images.shape[2:], mode=mode)
         return [full, *coarser] if self.body.training else [full]
 
+    def input_layers(self) -> list[nn.Module]:
+        if not self.classes:
+            return super().input_layers()
+        return [layer for layer in convolutions(self) if layer.in_channels == self.in_channels]
+
     def logit_layers(self) -> list[nn.Module]:
         layers = convolutions(self.body)
         classes = self.classes or (layers and layers[-1].out_channels)

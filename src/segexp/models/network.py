@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segexp.models.layers import convolutions
 from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
 
@@ -27,6 +28,10 @@ class Network(nn.Module):
     def heads(self, images: Tensor) -> list[Tensor]:
         """Full-size logits and then, while training, any coarser ones to supervise."""
         raise NotImplementedError
+
+    def input_layers(self) -> list[nn.Module]:
+        """The layers that read the image."""
+        return [*convolutions(self)[:1]]
 
     def logit_layers(self) -> list[nn.Module]:
         """The layers that write logits."""

@@ -36,20 +36,22 @@ class ForeignLoss(nn.Module):
         return ForeignLoss(construct(spec.name, kind, **options), spec.name)
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        self.form = self.form or self._expected_form(
-            logits.shape[1], logits.ndim - 2, logits.device
-        )
-        return self.loss(logits, _in_form(targets, self.form)).mean()
+        form = self.find_form(logits.shape[1], logits.ndim - 2)
+        return self.loss(logits, _in_form(targets, form)).mean()
 
-    def _expected_form(self, classes: int, axes: int, device: torch.device) -> str:
+    def find_form(self, classes: int, axes: int) -> str:
+        self.form = self.form or self._expected_form(classes, axes)
+        return self.form
+
+    def _expected_form(self, classes: int, axes: int) -> str:
         """The first in which the loss runs, and prefers a right prediction to a wrong one."""
         failures = []
-        with forked_generators(0, device), torch.no_grad():
-            labels = torch.randint(classes, (2, *[_PROBE_SIDE] * axes), device=device)
+        with forked_generators(0), torch.no_grad():
+            labels = torch.randint(classes, (2, *[_PROBE_SIDE] * axes))
             targets = F.one_hot(labels, classes).movedim(-1, 1).float()
             right = 8 * targets - 4
             for form in _FORMS:
-                loss = copy.deepcopy(self.loss)
+                loss = copy.deepcopy(self).cpu().loss
                 try:
                     with explaining_failures(f"{self.name} fails on logits and {form}"):
                         low, high = (

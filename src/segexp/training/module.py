@@ -17,7 +17,7 @@ Optim = Choice | OptimSpec | Callable[[Iterable[nn.Parameter]], Optimizer]
 
 
 class TaskModule(pl.LightningModule):
-    """Subclasses give `batch_loss`, which a CUDA graph can capture, and `logit_layers`."""
+    """Subclasses give `batch_loss`, which a CUDA graph can capture, and `outer_layers`."""
 
     def __init__(self, optim: Optim) -> None:
         super().__init__()
@@ -26,7 +26,8 @@ class TaskModule(pl.LightningModule):
     def batch_loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
 
-    def logit_layers(self) -> list[nn.Module]:
+    def outer_layers(self) -> list[nn.Module]:
+        """Those that read the image or write the logits."""
         raise NotImplementedError
 
     def lr_scales(self) -> Mapping[nn.Module, float]:
@@ -41,7 +42,7 @@ class TaskModule(pl.LightningModule):
     def build_optimizer(self) -> Optimizer:
         if callable(self.optim):
             return self.optim(self.parameters())
-        return build_optimizer(self.optim, self, self.logit_layers(), self.lr_scales())
+        return build_optimizer(self.optim, self, self.outer_layers(), self.lr_scales())
 
     def configure_optimizers(self) -> Any:
         optimizer, steps = self.build_optimizer(), self.trainer.estimated_stepping_batches

@@ -41,11 +41,14 @@ def build_schedule(optimizer: Optimizer, spec: OptimSpec, total_steps: int) -> L
 def build_optimizer(
     spec: OptimSpec,
     module: nn.Module,
-    logit_layers: Iterable[nn.Module] = (),
+    outer_layers: Iterable[nn.Module] = (),
     lr_scales: Mapping[nn.Module, float] | None = None,
 ) -> Optimizer:
-    """`lr_scales` gives parts of the module a multiple of the rate."""
-    hidden = _hidden_kernels(module, logit_layers) if spec.name == "muon" else set()
+    """Muon leaves `outer_layers`, which read the image or write the logits, to AdamW.
+
+    `lr_scales` gives parts of the module a multiple of the rate.
+    """
+    hidden = _hidden_kernels(module, outer_layers) if spec.name == "muon" else set()
     scales = {p: scale for part, scale in (lr_scales or {}).items() for p in part.parameters()}
     kernels = {layer.weight for layer in convolutions(module)}
     members = defaultdict(list)
@@ -89,8 +92,8 @@ def _decay_kernels(optimizer: Optimizer, *_: object) -> None:
             torch._foreach_mul_(group["params"], 1 - group["lr"] * group["kernel_decay"])
 
 
-def _hidden_kernels(module: nn.Module, logit_layers: Iterable[nn.Module]) -> set[Tensor]:
-    """Not those that read the image or write the logits, nor depthwise ones."""
-    outer = {weight for layer in logit_layers for weight in layer.parameters()}
-    kernels = [layer.weight for layer in convolutions(module)[1:]]
+def _hidden_kernels(module: nn.Module, outer_layers: Iterable[nn.Module]) -> set[Tensor]:
+    """Depthwise kernels are left out too."""
+    outer = {weight for layer in outer_layers for weight in layer.parameters()}
+    kernels = [layer.weight for layer in convolutions(module)]
     return {kernel for kernel in kernels if min(kernel.shape[:2]) > 1} - outer

@@ -102,6 +102,8 @@ class SegmentationModule(TaskModule):
         self.adapter.place(self.device)
         if isinstance(self.loss, BatchDice):
             self.loss.regions = plan.region_indices
+        elif isinstance(self.loss, ForeignLoss):
+            self.loss.find_form(len(plan.classes) + 1, axes=2)
 
     def batch_loss(self, batch: Any) -> Tensor:
         images, labels = _images_and_labels(batch)
@@ -112,8 +114,8 @@ class SegmentationModule(TaskModule):
                 return supervise(self.loss, outputs, batch["target"], masked=masked)
             return supervise(self.loss, outputs, _targets(labels, outputs[0]), masked=True)
 
-    def logit_layers(self) -> list[nn.Module]:
-        return self.adapter.logit_layers()
+    def outer_layers(self) -> list[nn.Module]:
+        return [*self.adapter.input_layers(), *self.adapter.logit_layers()]
 
     def lr_scales(self) -> Mapping[nn.Module, float]:
         if not isinstance(self.network, UNet):
@@ -148,7 +150,8 @@ class SegmentationModule(TaskModule):
         """Add what `load_run` needs, where the DataModule knows it."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["segexp"].setdefault("user_code", self._user_code)
-        if describe := getattr(self.trainer.datamodule, "describe", None):  # type: ignore[attr-defined]
+        data = getattr(self._trainer, "datamodule", None)  # a spawning process has no Trainer
+        if describe := getattr(data, "describe", None):
             described = describe()
             described["config"]["scoring"] = self.scoring.model_dump(mode="json")
             checkpoint["segexp"] = described | checkpoint["segexp"]
@@ -187,12 +190,13 @@ class SegmentationModule(TaskModule):
             distributed.all_gather_object(shares, shares[0])
         self._rows, self._all_constant = {}, True
         cases = {name: rows for share, _ in shares for name, rows in share.items()}
-        self.log(f"{split}/constant", float(all(constant for _, constant in shares)))
+        values = {"constant": float(all(constant for _, constant in shares))}
         if rows := [row for name in sorted(cases) for row in cases[name]]:
             scores = summarize(rows)
-            self.log(f"{split}/mean_dice", _number(scores.mean_dice), prog_bar=True)
-            for name, values in scores.per_class.items():
-                self.log(f"{split}/dice/{name}", _number(values["dice"]))
+            values["mean_dice"] = _number(scores.mean_dice)
+            values |= {f"dice/{k}": _number(v["dice"]) for k, v in scores.per_class.items()}
+        for name, value in values.items():
+            self.log(f"{split}/{name}", value, prog_bar=name == "mean_dice", sync_dist=True)
 
 
 def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:

@@ -112,9 +112,7 @@ class SegmentationDataModule(StreamDataModule):
             "config": {name: spec.model_dump(mode="json") for name, spec in config.items()},
             "plan": self.plan.model_dump(mode="json"),
             # Hashes, so that reuse of the weights can be checked for leaks without any names.
-            "train_scans": sorted(
-                set().union(*map(self.dataset.identities, self.dataset.cases("train")))
-            ),
+            "train_scans": sorted(self.dataset.training_identities()),
         }
 
     def _batch(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:

@@ -174,6 +174,6 @@ def is_useless(validated: Row) -> bool:
 
 
 def has_collapsed(history: Sequence[Row], constant: bool) -> bool:
-    """Of a run that is over. A short one whose loss still falls has only not learned yet."""
+    """Of a run that is over. A short one has only not learned yet, unless its loss has risen."""
     first, last = history[0], history[-1]
-    return constant and (last["step"] >= _PATIENCE_STEPS or last["loss"] > first["loss"])
+    return constant and (last["step"] >= _PATIENCE_STEPS or last["loss"] > 1.25 * first["loss"])
