@@ -92,7 +92,7 @@ def _describe_scans(dataset: Dataset) -> Iterator[str]:
     if groups := Counter(group for group in patients.values() if group):
         yield f"Groups: {', '.join(f'{count} {group}' for group, count in sorted(groups.items()))}."
     order = "from foot to head x front to back x right to left"
-    if not dataset.description.oriented or dataset.description.headerless_axes:
+    if not all(survey.spacing_mm for survey in surveys):
         order = "as slices x rows x columns"
     yield f"Sizes are median (least to most), {order}."
     yield f"Shape: {' x '.join(map(_spread, zip(*(s.shape for s in surveys), strict=True)))}"
@@ -153,8 +153,6 @@ def _notes(dataset: Dataset, split: Split | None, plan: Plan | None) -> Iterator
         yield "Pictures hold no spacing, so distances are in pixels."
     elif not all(survey.spacing_mm for survey in surveys.values()):
         yield NO_SPACING
-    if plan and plan.headerless_axes:
-        yield f"Slices, rows and columns of these files run towards {plan.headerless_axes}."
     if plan and not plan.oriented and not dataset.is_pictures:
         yield "These files' orientation is unknown, so their runs cannot segment NIfTI scans."
     if plan and plan.cardiac and not plan.in_one_piece:

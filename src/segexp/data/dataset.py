@@ -109,10 +109,7 @@ class Dataset:
                 f"{case.label} or its image changed during the run. Repeat the command to go on "
                 "with the files as they are now."
             )
-        axes = self.description.headerless_axes
-        if axes and axes != self.reader.headerless_axes:  # they were inferred from the surveys
-            return _running_towards(image, axes), _running_towards(label, axes)
-        return image, label
+        return self.description.with_axes(image), self.description.with_axes(label)
 
     def split_as(self, record: DataRecord) -> "Dataset":
         """With the sides that a run had, if its patients are here: folds move with the labels."""
@@ -242,10 +239,6 @@ def _surveyed(reader: Reader) -> Dataset:
         )
     reader.review(surveys)
     return Dataset(reader, reader.describe(surveys), surveys, tuple(errors))
-
-
-def _running_towards(volume: Volume, axes: str) -> Volume:
-    return replace(volume, axes=axes, source=replace(volume.source, axes=axes))
 
 
 def _check_against_plan(dataset: Dataset, plan: Plan) -> None:

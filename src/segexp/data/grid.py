@@ -36,14 +36,12 @@ class Grid:
 
     def images(self, volume: Volume, plan: Plan) -> Tensor:
         """Normalised slices, (slices, channels, rows, columns)."""
-        windowed = plan.headerless_windowed and not volume.has_geometry
         images = torch.empty(volume.shape[0], len(plan.intensity), *self.final)
         for index, (channel, intensity) in enumerate(
             zip(volume.array, plan.intensity, strict=True)
         ):
             values = torch.from_numpy(np.array(channel, np.float32, order="C"))
-            if not (windowed and intensity.method == "window"):
-                _normalise(values, intensity)
+            _normalise(values, intensity)
             values = values[:, None]
             if self.resampled != self.native:
                 shrinks = bool(np.less(self.resampled, self.native).any())

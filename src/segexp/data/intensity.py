@@ -1,10 +1,12 @@
 """Judging a scan's values by their bulk, so that spikes and padding change nothing."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from segexp.specs.data import Bulk, Intensity
+from segexp.volumes.volume import Volume
 
 _SAMPLED_VOXELS = 50_000
 _AIR_HU = (-1100, -850)
@@ -61,6 +63,12 @@ def describe_outliers(reach: tuple[float, float]) -> str:
         f"{_SPIKE_REACHES * above:g} w to low, and clip the rest at high + {above:g} w; take "
         "statistics from the unclipped voxels within the bounding box of those above low"
     )
+
+
+def unwindowed(image: Volume, window_hu: tuple[float, float]) -> Volume:
+    """A CT that was stored with its window scaled to [0, 1], in Hounsfield units again."""
+    low, high = window_hu
+    return replace(image, array=image.array * np.float32(high - low) + np.float32(low))
 
 
 def has_air(bulk: Bulk) -> bool:

@@ -4,21 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from segexp.data.intensity import bulk_of, unlike_training
+from segexp.data.intensity import bulk_of, unlike_training, unwindowed
 from segexp.data.scans import read_image
 from segexp.errors import UserError
 from segexp.specs.data import Plan
 from segexp.volumes.pictures import with_channels
 from segexp.volumes.volume import Volume
 
+_GO_AHEAD = "To go ahead all the same, add check_intensities=false."
+
 
 def read_frames(paths: Sequence[Path], plan: Plan, check_intensities: bool = True) -> list[Volume]:
-    """A scan's frames, each sliced as in training. `paths` are one file, or one per channel."""
-    return conformed_frames(read_image(paths, plan.headerless_axes), plan, check_intensities)
+    """A scan's frames, each sliced as in training. `paths` are one file, or one per channel.
 
-
-def conformed_frames(image: Volume, plan: Plan, check_intensities: bool = True) -> list[Volume]:
-    """A fourth axis is time where the run takes one channel, and channels otherwise."""
+    A fourth axis is time where the run takes one channel, and channels otherwise.
+    """
+    image = read_image(paths, plan.headerless_axes)
+    if plan.headerless_windowed and not image.has_geometry:
+        image, check_intensities = _from_unit_range(image, plan, check_intensities), False
     image = with_channels(image, len(plan.intensity))
     frames = [image.array] if len(plan.intensity) > 1 else image.array[:, None]
     return [conform(replace(image, array=frame), plan, check_intensities) for frame in frames]
@@ -42,17 +45,18 @@ def conform(image: Volume, plan: Plan, check_intensities: bool = True) -> Volume
             f"{path} holds no spacing or orientation, and the run trained on scans that do. "
             "Give it the original scan."
         )
-    if check_intensities and (fault := _unlike_training(image, plan)):
-        raise UserError(f"{path} {fault} To go ahead all the same, add check_intensities=false.")
+    for channel, intensity in zip(image.array, plan.intensity, strict=True):
+        if check_intensities and (fault := unlike_training(bulk_of(channel), intensity)):
+            raise UserError(f"{path} {fault} {_GO_AHEAD}")
     return image.sliced(plan.slice_axis)
 
 
-def _unlike_training(image: Volume, plan: Plan) -> str | None:
-    for channel, intensity in zip(image.array, plan.intensity, strict=True):
-        bulk = bulk_of(channel)
-        if plan.headerless_windowed and not image.has_geometry:
-            if bulk.low < -0.01 or bulk.high > 1.01:
-                return f"runs from {bulk.low:g} to {bulk.high:g}; the run expects [0, 1] here."
-        elif fault := unlike_training(bulk, intensity):
-            return fault
-    return None
+def _from_unit_range(image: Volume, plan: Plan, check_intensities: bool) -> Volume:
+    low, _, high = bulk_of(image.array[0])
+    if check_intensities and (low < -0.01 or high > 1.01):
+        raise UserError(
+            f"{image.source.path} runs from {low:g} to {high:g}; the run expects [0, 1] here. "
+            f"{_GO_AHEAD}"
+        )
+    window_hu = plan.intensity[0].window_hu  # any other normalisation is blind to the scale
+    return unwindowed(image, window_hu) if window_hu else image

@@ -8,7 +8,6 @@ import numpy as np
 from segexp.data.intensity import fault_as_ct, has_air
 from segexp.data.readers.base import Case, Description
 from segexp.data.survey import Survey
-from segexp.errors import UserError
 from segexp.specs.data import Bulk, DataSpec, Intensity
 
 _NOT_CT = ("mr", "nonct", "zscore")  # the last two are nnU-Net's ways to ask for a z-score
@@ -36,17 +35,14 @@ def plan_intensity(
     extremes = bulks.min(axis=0).tolist(), bulks.max(axis=0).tolist()
     if method != "window":
         # Normalised by itself, a scan of another kind is as welcome as it was in training.
-        hounsfield &= description.headerless_windowed or not any(
-            fault_as_ct(Bulk(*b)) for b in bulks
-        )
+        hounsfield &= not any(fault_as_ct(Bulk(*bulk)) for bulk in bulks)
         settings = {"reach": _reach(training, ids, channel)}
-    elif description.headerless_windowed and spec.window_hu not in (None, description.window_hu):
-        raise UserError("data.window_hu cannot apply: these files are already windowed.")
     else:
         given = spec.window_hu or description.window_hu
         settings = {"window_hu": given or _window(training, ids, channel)}
-    seen = None if description.headerless_windowed else extremes
-    return Intensity.parse({"method": method, "hounsfield": hounsfield, "bulks": seen, **settings})
+    return Intensity.parse(
+        {"method": method, "hounsfield": hounsfield, "bulks": extremes, **settings}
+    )
 
 
 def scans_outside_the_window(

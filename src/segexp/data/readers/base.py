@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -62,6 +62,14 @@ class Description:
     synthetic: bool
     notes: tuple[str, ...]
 
+    def with_axes(self, volume: Volume) -> Volume:
+        """A bare array's axes may have been inferred only after all cases were read."""
+        axes = self.headerless_axes
+        if axes is None or volume.has_geometry or volume.source.axes == axes:
+            return volume
+        stored = volume.reoriented(volume.source.axes)
+        return replace(stored, axes=axes, source=replace(volume.source, axes=axes))
+
 
 class Reader:
     """Implement `find_cases`. State what the dataset fixes there, or as class attributes."""
@@ -79,7 +87,7 @@ class Reader:
     default_split = "kfold"
     default_steps = 3000
     headerless_axes: str | None = None  # the directions of bare arrays' axes, such as "SPL"
-    headerless_windowed = False  # their values are `window_hu` scaled to [0, 1]
+    headerless_windowed = False  # they hold `window_hu` as [0, 1], which `read` must undo
     cardiac = False  # one structure, with no left and right twins
     synthetic = False
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from segexp.data.intensity import unwindowed
 from segexp.data.readers.abdomen import (
     CLASS_ORDERS,
     RAW_NAMES,
@@ -21,6 +22,7 @@ from segexp.data.survey import Survey
 from segexp.errors import UserError, unknown_name
 from segexp.volumes.volume import Volume
 
+WINDOW_HU = (-125, 275)
 _TRAIN = (5, 6, 7, 9, 10, 21, 23, 24, 26, 27, 28, 30, 31, 33, 34, 37, 39, 40)
 _TEST = (1, 2, 3, 4, 8, 22, 25, 29, 32, 35, 36, 38)
 
@@ -38,7 +40,7 @@ class Synapse(Reader):
     default_classes: Sequence[str] = CLASS_ORDERS["transunet"]
     modalities = ("ct",)
     slice_axis = "axial"
-    window_hu = (-125, 275)
+    window_hu = WINDOW_HU
     named_splits = NAMED_SPLITS
     default_split = "transunet"
 
@@ -56,8 +58,11 @@ class Synapse(Reader):
         )
 
     def read(self, case: Case) -> tuple[Volume, Volume]:
-        if case.label.suffix.lower() != ".npz":
-            return super().read(case)
+        in_slices = case.label.suffix.lower() == ".npz"
+        image, labels = self._read_slices(case) if in_slices else super().read(case)
+        return unwindowed(image, WINDOW_HU) if self.headerless_windowed else image, labels
+
+    def _read_slices(self, case: Case) -> tuple[Volume, Volume]:
         images = [read_image([path], self.headerless_axes) for path in case.images]
         labels = [read_labels(path, self.headerless_axes) for path in case.images]
         for volume in images + labels:
@@ -71,7 +76,7 @@ class Synapse(Reader):
     def review(self, surveys: Mapping[Case, Survey]) -> None:
         preprocessed = self.headerless_windowed
         for case, survey in surveys.items():
-            low, high = survey.ranges[0]
+            low, high = np.subtract(survey.ranges[0], WINDOW_HU[0]) / np.ptp(WINDOW_HU)
             if preprocessed and (low < -0.01 or high > 1.01):
                 self.problems.append(
                     f"{case.images[0]} runs from {low:g} to {high:g}, but preprocessed files lie "
@@ -88,7 +93,11 @@ class Synapse(Reader):
         if not self.headerless_windowed:
             return description
         axes = infer_axes(self.label_names or {}, list(surveys.values()))
-        return replace(description, headerless_axes=axes, oriented=axes is not None)
+        if axes is None:
+            return description
+        note = f"By the organs' places, slices, rows and columns run towards {axes}."
+        notes = (*description.notes, note)
+        return replace(description, headerless_axes=axes, oriented=True, notes=notes)
 
     def _raw_cases(self, image_folder: Path) -> list[Case]:
         if self.spec.class_order not in (None, "transunet", "raw"):
@@ -107,6 +116,8 @@ class Synapse(Reader):
         ]
 
     def _preprocessed_cases(self, slice_folder: Path) -> list[Case]:
+        if self.spec.window_hu not in (None, WINDOW_HU):
+            raise UserError("data.window_hu cannot apply: these files are already windowed.")
         order = self.spec.class_order or "transunet"
         names = CLASS_ORDERS[order] if isinstance(order, str) else order
         for name in names:
