@@ -86,8 +86,8 @@ def test_the_savings_are_those_of_the_slimmer_network(analysed, trained_run):
 
 
 def test_the_command_is_a_study_whose_baseline_is_the_run(analysed, trained_run, monkeypatch):
-    planned, plan = [], Planner.jobs
-    monkeypatch.setattr(Planner, "jobs", lambda *given: planned.extend(plan(*given)) or planned)
+    planned, plan = [], Planner.job
+    monkeypatch.setattr(Planner, "job", lambda *given: planned.append(plan(*given)) or planned[-1])
     command = re.search("<pre>(.*)</pre>", (analysed / "analysis.html").read_text())[1]
     assert train.main([*shlex.split(unescape(command))[2:], "--dry-run"]) == 0
     baseline = planned[0]
@@ -159,6 +159,55 @@ def test_a_reference_network_that_learned_nothing_gets_a_reduced_page(tiny, caps
     assert "No suggestion. The depth and layers of dynunet" in capsys.readouterr().out
     assert "Dice is on training cases" in (run.path / "analysis" / "analysis.html").read_text()
     assert list(read_table(run.path / "analysis" / "tables" / "levels.csv")["level"]) == [1, 2, 3]
+
+
+FOREIGN = """
+from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+
+class Pixelwise(nn.Linear):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels)
+
+    def forward(self, images):
+        return super().forward(images.movedim(1, -1)).movedim(-1, 1)
+
+def pointwise(in_channels, out_channels):
+    return nn.Conv2d(in_channels, out_channels, 1)
+
+class OneSize(nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.first = nn.Conv2d(in_channels, 4, (3, 5), padding=(1, 2))
+        self.across, self.unused = nn.Linear(48, 48), nn.Conv2d(4, 4, 3)
+        self.last = weight_norm(nn.Conv2d(4, out_channels, 3, padding=1))
+
+    def forward(self, images):
+        return {"out": self.last(self.across(self.first(images)))}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "layers"),
+    [
+        ("Pixelwise", "has no 2D convolution", 0),
+        ("pointwise", "filters and feature maps do not apply", 0),
+        ("OneSize", "Only convolutions are analysed", 1),
+    ],
+)
+def test_a_foreign_network_is_told_what_does_not_apply(
+    tiny, trained_run, name, words, layers, capsys, monkeypatch
+):
+    Path("analysed_networks.py").write_text(FOREIGN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    options = [option for option in tiny if not option.startswith("model")]
+    run = segexp.fit(*options, f"model=analysed_networks:{name}", "trainer.max_steps=2")
+    beside = [f"other={trained_run.path}"] * (name == "Pixelwise")
+    assert analyze.main([f"run={run.path}", "output=out", "cases=1", "batches=1", *beside]) == 0
+    out = capsys.readouterr().out
+    assert words in out
+    assert "No suggestion" in out
+    assert len(list(Path("out/figures/features").glob("*[!b].png"))) == layers
 
 
 def test_two_runs_that_differ_in_depth_and_classes(trained_run, tiny, small_acdc, tmp_path, capsys):

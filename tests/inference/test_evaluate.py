@@ -84,7 +84,7 @@ def test_a_moved_dataset_other_protocols_and_a_synthetic_run(altered_run, small_
     run = altered_run(plan={"synthetic": True})
     assert evaluate.main([f"run={run}", "data.root=moved", "protocol=[slicewise,grid]"]) == 0
     (folder,) = run.glob("evaluations/acdc-val-*")
-    assert list(summary(folder)["protocols"]) == ["default", "slicewise", "grid"]
+    assert list(summary(folder)["protocols"]) == ["default", "slicewise", "grid", "unfiltered"]
     assert set(table("cases-slicewise", folder).protocol) == {"slicewise"}
     assert summary(folder)["synthetic"]
     assert all(pd.read_csv(path).synthetic.all() for path in folder.glob("*.csv"))

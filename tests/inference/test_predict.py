@@ -16,6 +16,8 @@ from scipy.stats import entropy
 import segexp
 from segexp import predict
 from segexp.inference.prediction import Prediction
+from segexp.reporting import predictions
+from segexp.reporting.plots.overlays import sheet
 
 GEOMETRY = (
     *("dim", "pixdim", "xyzt_units", "sform_code", "srow_x", "srow_y", "srow_z", "qform_code"),
@@ -249,6 +251,32 @@ def test_a_cine_gets_its_curve_and_ejection_fraction(segment, scan, stored):
     assert function["lv_ef_percent"] == pytest.approx(100 * (1 - lv_ml[0] / lv_ml[1]))
     for picture in ("out/cine_volumes.png", "out/overlays/cine.png"):
         assert np.ptp(np.asarray(Image.open(picture).convert("RGB")), axis=-1).max() > 100
+
+
+def test_overlays_show_the_reference_and_name_the_case_and_slices(
+    segment, scan, stored, monkeypatch, capsys
+):
+    sheets = []
+    monkeypatch.setattr(predictions, "sheet", lambda *given: sheets.append(given) or sheet(*given))
+    assert segment(scan, "overlays=true") == 0
+    rows, title, _ = sheets.pop()
+    captions = [caption for row in rows for caption, _ in row]
+    reference = str(scan).replace(".nii", "_gt.nii")
+    assert title == "patient006_frame01"
+    for index in np.flatnonzero(stored(reference).any(axis=(0, 1))):
+        assert {f"reference, slice {index}", f"prediction, slice {index}"} <= set(captions)
+
+    shutil.copy(scan, "患者.nii.gz")
+    assert segment("患者.nii.gz", "overlays=true") == 0
+    assert all(caption.startswith("slice ") for caption, _ in sheets.pop()[0][0])
+    assert Path("out/overlays/患者.key.txt").read_text("utf-8") == "[1] is 患者.\n"
+    assert segment("患者.nii.gz", "overlays=true", f"truth={reference}") == 0
+    for ours, theirs in zip(rows[0], sheets.pop()[0][0], strict=True):
+        assert ours == theirs
+
+    nib.save(nib.Nifti1Image(np.ones((3, 3, 3), np.uint8), np.eye(4)), "患者_gt.nii.gz")
+    assert segment("患者.nii.gz", "overlays=true") == 0
+    assert "drawn without it" in capsys.readouterr().err
 
 
 def test_a_cine_with_no_heart_has_no_ejection_fraction(segment, capsys):

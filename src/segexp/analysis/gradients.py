@@ -2,17 +2,18 @@
 
 import copy
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
 from segexp.analysis.subject import Subject
+from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.models.anatomy import Layer
-from segexp.models.init import seeded
-from segexp.runs.job import Job
+from segexp.seeds import forked_generators
 from segexp.training.callbacks.gradients import Flow
-from segexp.training.losses import build_loss, supervise
-from segexp.training.segmentation import SliceDataModule
+from segexp.training.losses import supervise
+from segexp.training.segmentation import SegmentationModule
 
 _BUDGET_FLOPS, _MOST_BATCHES = 2e11, 8
 _SAMPLE_SIZE = 20_000
@@ -26,28 +27,32 @@ class Gradients:
 
 
 def measure_gradients(subject: Subject, batches: int | None = None) -> Gradients:
-    segmenter, hardware = subject.segmenter, subject.segmenter.hardware
-    flops_per_batch = subject.flops_per_patch * subject.dataset.batch_size
-    batches = batches or subject.affordable(_BUDGET_FLOPS, flops_per_batch, _MOST_BATCHES)
-    data = SliceDataModule(Job(segmenter.spec, subject.dataset))
-    data.place_on(hardware.device)
+    spec, plan, hardware = (
+        subject.segmenter.spec,
+        subject.segmenter.plan,
+        subject.segmenter.hardware,
+    )
     # A copy, because a training pass moves the statistics of batch norms.
-    network, loss = copy.deepcopy(segmenter.network).train(), build_loss(segmenter.spec.loss)
+    network = copy.deepcopy(subject.segmenter.network).train()
     weights = {layer: network.get_parameter(f"{layer.name}.weight") for layer in subject.layers}
     weights = {layer: weight for layer, weight in weights.items() if weight.requires_grad}
     if not weights:
         return Gradients(0, {}, {})
+    module = SegmentationModule(network, spec.loss).to(hardware.device)
+    module.follow(plan)
+    flops_per_batch = subject.flops_per_patch * subject.dataset.batch_size
+    batches = batches or subject.affordable(_BUDGET_FLOPS, flops_per_batch, _MOST_BATCHES)
 
     flows: dict[Layer, Flow] = {}
     samples: dict[Layer, list[np.ndarray]] = {layer: [] for layer in weights}
-    for step in range(batches):
-        images, targets = data.materialise(*(part.to(hardware.device) for part in data.batch(step)))
-        with seeded(step, "dropout"), hardware.autocast():
+    stream = SegmentationDataModule(subject.dataset, spec.augment, spec.seed).batches_from(0)
+    for step, batch in enumerate(islice(stream, batches)):
+        images, targets = (batch[part].to(hardware.device) for part in ("image", "target"))
+        with forked_generators(step, hardware.device), hardware.autocast():
             # Deep supervision would send gradients to a level that the prediction never hears.
             outputs = [network(images)]
-        gradients = torch.autograd.grad(
-            supervise(loss, outputs, targets), list(weights.values()), materialize_grads=True
-        )
+        loss = supervise(module.loss, outputs, targets, masked=plan.ignore_label is not None)
+        gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         for (layer, weight), gradient in zip(weights.items(), gradients, strict=True):
             flow = Flow.of(weight, gradient)
             flows[layer] = flows[layer] + flow if step else flow

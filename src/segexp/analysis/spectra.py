@@ -74,7 +74,7 @@ def feature_maps(subject: Subject, image: Volume, index: int) -> dict[Layer, Fea
     segmenter, plan = subject.segmenter, subject.segmenter.plan
     slices = Grid.of(image, plan).images(image, plan)
     stack = slices[neighbours(np.array([index]), len(slices), plan.context)].flatten(1, 2)
-    if segmenter.network.normalises_per_image:  # it sees only patches, and may take nothing else
+    if segmenter.network.needs_sliding_window():  # it sees only patches, and may take nothing else
         stack = _central_patch(stack, plan.patch_size)
     found: dict[Layer, FeatureMaps] = {}
 

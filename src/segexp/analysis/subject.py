@@ -91,15 +91,17 @@ class Subject:
 def open_subject(run: str, data_root: str | None, accelerator: str) -> Subject:
     if len(runs := find_runs([run])) > 1:
         raise UserError(f"{run} holds {len(runs)} runs. Name one, such as {runs[0]}.")
+    if runs[0].is_file():
+        raise UserError(f"{run} is a file. analyze needs a run's folder, which records its data.")
     segmenter = load_run(runs[0], accelerator=accelerator)
-    segmenter.hardware.place(segmenter.network)
+    segmenter.network.place(segmenter.hardware.device)
     folder, data = RunFolder(runs[0]), segmenter.spec.data
     summary = folder.read_summary()
     if data_root:
         data = data.model_copy(update={"root": str(Path(data_root).expanduser().absolute())})
     elif data.root and not Path(data.root).is_dir():
         raise UserError(f"The run's dataset is no longer in {data.root}. Give data.root=FOLDER.")
-    dataset = open_dataset(data).split_as(summary.data)
+    dataset = open_dataset(data).split_as(summary.data).planned_as(segmenter.plan)
     found, recorded = dataset.record(), summary.data
     if (
         found.truth_digests["val"] != recorded.truth_digests["val"]

@@ -122,6 +122,7 @@ def confirming_sweep(subject: Subject, suggestion: Suggestion, margin: float) ->
         "folds": [0 if subject.summary.fold == "all" else subject.summary.fold],
         "margin": margin,
         "tune": "none",
+        "budgets": [1],
         "fixed": settings | {"study": f"slimming-{subject.summary.key}"},
     }
     return yaml.safe_dump(sweep, sort_keys=False, allow_unicode=True)

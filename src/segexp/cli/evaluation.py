@@ -11,18 +11,18 @@ from rich.table import Table
 
 from segexp.cli.display import console, print_scores
 from segexp.errors import Problems, UserError
-from segexp.evaluation import label_maps
-from segexp.evaluation.scorecard import PROTOCOL_WORDS, Scorecard
+from segexp.evaluation.label_maps import score_label_maps
+from segexp.evaluation.references import parse_classes
+from segexp.evaluation.scorecard import Scorecard
 from segexp.files import digest
-from segexp.inference.listing import pair_by_name
+from segexp.inference.listing import home_of, pair_by_name
 from segexp.metrics.summary import dice_by
 from segexp.records.folders import RunFolder, folder_name
 from segexp.records.formats import read_record
 from segexp.records.ownership import Output
-from segexp.records.predictions import PREDICTION_FILE, SYNTHETIC_RUN, Evaluation, SegmenterRecord
+from segexp.records.predictions import PREDICTION_FILE, Evaluation, SegmenterRecord
 from segexp.reporting.evaluation import SUBGROUPS, write_evaluation
 from segexp.specs.inference import EvaluateSpec
-from segexp.volumes.formats import read_note
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def evaluate(spec: EvaluateSpec, data_overrides: Sequence[str]) -> None:
         segmenter=scored.segmenter,
         reference=scored.reference,
         synthetic=card.synthetic,
-        cases=len(card.rows) // len(card.classes),
+        cases=card.case_count,
         cases_seen_in_training=scored.cases_seen_in_training,
-        protocols={name: PROTOCOL_WORDS[name] for name in ("default", *card.protocol_rows)},
+        protocols=card.protocol_words(),
         scores={card.split: card.scores()},
     )
     write_evaluation(scored.output, card, evaluation)
@@ -57,28 +57,19 @@ def evaluate(spec: EvaluateSpec, data_overrides: Sequence[str]) -> None:
 
 def _score_label_maps(spec: EvaluateSpec) -> _Scored:
     pred, truth = (Path(str(text)).expanduser() for text in (spec.pred, spec.truth))
-    home = pred.parent if pred.is_file() else pred
+    home = home_of(pred)
     output = _checked_output(spec, home / "evaluation")
-    given = label_maps.parse_classes(spec.classes)
+    classes = parse_classes(spec.classes)
     problems: list[str] = []
     pairs = pair_by_name(pred, truth, spec.subset, problems)
     if problems or not pairs:
         raise Problems(problems or [f"No file in {pred} has a reference in {truth}."])
-    ids = label_maps.check_pairs(pairs, spec.by_index, problems)
-    if problems:
-        raise Problems(problems)
-
     record = home / PREDICTION_FILE
     segmenter = read_record(record, SegmenterRecord) if record.is_file() else None
-    named, renumbering = given or label_maps.declared_classes(pairs), None
-    if segmenter and named and (renumbering := label_maps.match_classes(segmenter.classes, named)):
-        named = {label: named[label] for label in renumbering.values()}
-    elif segmenter:
-        named = given or segmenter.classes
-    card = Scorecard("all", label_maps.choose_classes(named, ids))
-    card.synthetic = any(SYNTHETIC_RUN in read_note(pair.pred) for pair in pairs)
-    label_maps.score_pairs(card, pairs, spec.protocol or (), spec.by_index, renumbering)
-    return _Scored(card, output, truth.resolve().name, segmenter)
+    protocols = spec.protocol or ()
+    card = score_label_maps(pairs, classes, segmenter, protocols, spec.by_index, spec.ignore_label)
+    reference = truth if truth.is_file() else home_of(truth)
+    return _Scored(card, output, reference.resolve().name, segmenter)
 
 
 def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
@@ -92,20 +83,30 @@ def _score_run(spec: EvaluateSpec, data_overrides: Sequence[str]) -> _Scored:
         largest_component=spec.largest_component,
         flips=spec.flips,
         accelerator=spec.accelerator,
+        check_intensities=spec.check_intensities,
     )
     split = spec.split or ("all" if "name" in changes else "val")
     name = f"{changes.get('name', segmenter.spec.data.name)}-{split}"
     # So that evaluations that differ do not replace each other.
-    options = spec.changed() - {"run", "split", "accelerator", "overwrite"}
+    options = spec.changed() - {"run", "split", "accelerator", "overwrite", "check_intensities"}
     if changes or len(segmenter.members) > 1 or options:
         name += "-" + digest(changes, segmenter.record(), spec.classes, spec.protocol)[:8]
-    output = _checked_output(spec, segmenter.members[0].folder / "evaluations" / folder_name(name))
+    source = segmenter.members[0].folder  # a run's folder, or a checkpoint
+    home = (
+        source.with_name(f"{source.stem}-evaluations")
+        if source.is_file()
+        else source / "evaluations"
+    )
+    output = _checked_output(spec, home / folder_name(name))
 
-    classes = label_maps.parse_classes(spec.classes)
-    dataset = open_for_scoring(segmenter.spec.data, changes, split, classes)
+    run, classes = RunFolder(source), parse_classes(spec.classes)
+    recorded = run.read_summary().data if run.summary.exists() else None
+    dataset = open_for_scoring(segmenter.spec.data, changes, split, classes, recorded)
     seen = cases_seen_in_training(segmenter, dataset, split)
     protocols = segmenter.scoring.protocols if spec.protocol is None else spec.protocol
-    card = score_split(segmenter, dataset, split, protocols)
+    card = score_split(
+        segmenter, dataset, split, protocols, check_intensities=spec.check_intensities
+    )
     reference = dataset.plan.dataset + (f", split {dataset.split.name}" if split != "all" else "")
     return _Scored(card, output, reference, segmenter.record(), len(seen))
 
@@ -140,7 +141,7 @@ def _print(card: Scorecard, evaluation: Evaluation) -> None:
         for row in dice_by(card.rows, column):
             dice.setdefault(row[column], {})[row["class"]] = row["dice"]
     if dice:
-        terminal.print(_table("Dice by", {name: name for name in card.classes.values()}, dice, 4))
+        terminal.print(_table("Dice by", {name: name for name in card.names}, dice, 4))
     if scores.cardiac:
         terminal.print(_table("Agreement", _AGREEMENT, scores.cardiac, 2))
         terminal.print("Bias is prediction minus reference; low and high are its 95% limits.")

@@ -3,15 +3,18 @@
 import logging
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from segexp.cli.verb import MISTAKE
+from segexp.data.labels import LabelScheme
 from segexp.data.scans import one_ahead
 from segexp.errors import UserError
-from segexp.inference.listing import Scan, check_channel_files, find_scans
+from segexp.inference.listing import Scan, check_channel_files, find_references, find_scans
 from segexp.inference.loading import load_run
 from segexp.inference.prediction import Prediction
 from segexp.inference.segmenter import Segmenter
@@ -33,11 +36,13 @@ def predict(spec: PredictSpec) -> int:
         largest_component=spec.largest_component,
         flips=spec.flips,
         accelerator=spec.accelerator,
+        check_intensities=spec.check_intensities,
     )
-    writer = _Writer(spec, segmenter, Path(spec.output).expanduser())
+    source, folder = Path(spec.input).expanduser(), Path(spec.output).expanduser()
     problems: list[str] = []
     channels = len(segmenter.plan.intensity)
-    scans = find_scans(Path(spec.input).expanduser(), channels, writer.folder, problems)
+    scans = find_scans(source, channels, folder, problems)
+    writer = _Writer(spec, segmenter, folder, _references(spec, scans, source))
     writer.refuse_losses(scans)
     if segmenter.plan.synthetic:
         log.warning("%s These label maps say nothing about real scans.", SYNTHETIC_RUN)
@@ -69,11 +74,22 @@ def predict(spec: PredictSpec) -> int:
     return MISTAKE if problems else 0
 
 
+def _references(spec: PredictSpec, scans: Sequence[Scan], source: Path) -> dict[str, Path]:
+    if not spec.overlays:
+        return {}
+    truth = Path(spec.truth).expanduser() if spec.truth else None
+    references = find_references(scans, source, truth)
+    if truth and not references:
+        raise UserError(f"truth={truth} holds no reference for any of these scans.")
+    return references
+
+
 @dataclass(frozen=True)
 class _Writer:
     spec: PredictSpec
     segmenter: Segmenter
     folder: Path
+    references: Mapping[str, Path]  # by the scans' names
 
     def refuse_losses(self, scans: Sequence[Scan]) -> None:
         """Before any work: no input is replaced, nor any file that is not segexp's."""
@@ -83,6 +99,7 @@ class _Writer:
             raise UserError("This could overwrite the inputs. Choose another output folder.")
         planned = {self._output(scan.file_name): self._beside(scan) for scan in scans}
         inputs = {path.resolve() for scan in scans for path in scan.files}
+        inputs |= {path.resolve() for path in self.references.values()}
         for output, names in planned.items():
             for path in (self.folder / name for name in (output.main_file, *names)):
                 if path.exists() and path.resolve() in inputs:
@@ -147,8 +164,23 @@ class _Writer:
     def _draw(self, path: Path, scan: Scan, prediction: Prediction, caveat: str) -> None:
         from segexp.reporting.predictions import draw_overlay
 
+        reference = self._reference(scan, prediction)
         title, names = f"{caveat} {scan.name}".strip(), self.segmenter.plan.class_names
-        draw_overlay(path, prediction.frames, prediction.indices, None, title, names)
+        draw_overlay(path, prediction.frames, prediction.indices, reference, title, names)
+
+    def _reference(self, scan: Scan, prediction: Prediction) -> np.ndarray | None:
+        """As class indices. One that does not fit the scan costs only its row in the picture."""
+        from segexp.evaluation.label_maps import read_reference
+
+        if scan.name not in self.references or len(prediction.frames) > 1:
+            return None
+        plan = self.segmenter.plan
+        try:
+            ids = read_reference(self.references[scan.name], prediction.frames[0], plan.classes)
+        except UserError as error:
+            log.warning("%s The overlay is drawn without it.", error)
+            return None
+        return LabelScheme.of(plan).indices(ids)[None]
 
     def _measure_cine(self, draft: Path, scan: Scan, prediction: Prediction, caveat: str) -> str:
         classes = dict(enumerate(map(str.lower, self.segmenter.plan.class_names), start=1))

@@ -16,6 +16,7 @@ class SegmenterRecord(BaseModel):
     dataset: str
     synthetic: bool
     classes: dict[int, str]
+    regions: dict[str, tuple[int, ...]] = {}  # each a union of classes, by their ids
     flips: bool
     largest_component: bool
 

@@ -19,6 +19,8 @@ class SegmenterSpec(Spec):
     """Average the predictions for mirrored inputs; by default as the run was scored."""
     largest_component: bool | None = None
     """Keep the largest 3D component, or a lone ventricle's longest; by default as it was scored."""
+    check_intensities: bool = True
+    """Refuse scans whose intensities are unlike the training scans'."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """auto, cpu or gpu."""
 
@@ -27,7 +29,7 @@ class _PredictionPaths(Spec):
     run: Runs = Field(min_length=1)
     """A run's folder. For an ensemble: [RUN,RUN], or the variant's folder that holds the folds."""
     input: Location
-    """A scan (2D, 3D or a cine), or a folder of scans or of patients' folders."""
+    """A scan (2D, 3D or a cine), a pattern with *, or a folder of scans or of patients."""
     output: Location
     """The folder to write to."""
 
@@ -38,20 +40,30 @@ class PredictSpec(SegmenterSpec, _PredictionPaths):
     uncertainty: bool = False
     """Also write each voxel's entropy, from 0 to 1."""
     overlays: bool = False
-    """Also draw the labels over the scan, as PNG."""
+    """Also draw the labels over the scan, as PNG, below its reference where there is one."""
+    truth: Location | None = None
+    """With overlays: the references, if they do not lie where datasets keep them."""
     overwrite: bool = False
     """Replace files that segexp did not write, or that changed since. Never the inputs."""
+
+    @model_validator(mode="after")
+    def _truth_is_drawn(self) -> Self:
+        if self.truth and not self.overlays:
+            raise ValueError("truth= only adds to overlays=true. To score, use `segexp evaluate`.")
+        return self
 
 
 class _EvaluationSubjects(Spec):
     pred: Location | None = None
-    """Any tool's label maps: a folder, or one file."""
+    """Any tool's label maps: a folder, one file, or a pattern with *."""
     truth: Location | None = None
     """Their references, paired by name."""
     subset: bool = False
     """With pred: leave out the references that have no prediction."""
     by_index: bool = False
     """With pred: pair voxels by their order in the files, for tools that write no geometry."""
+    ignore_label: int | None = Field(None, ge=1, le=65535)
+    """With pred: the references' id for voxels that nobody annotated."""
     classes: Annotated[tuple[Text, ...], _OneOrMany] = ()
     """What the references' ids mean: [rv,myo,lv] for 1, 2, 3; [6:liver,1:spleen]; acdc; synapse."""
     protocol: Annotated[tuple[ScoringProtocol, ...], _OneOrMany] | None = None
@@ -72,7 +84,7 @@ class EvaluateSpec(SegmenterSpec, _EvaluationSubjects):
         if not (self.run or (self.pred and self.truth)):
             raise ValueError("Give run=RUN, or pred=FOLDER and truth=FOLDER.")
         if self.run:
-            subject, others = "run", {"pred", "truth", "subset", "by_index"}
+            subject, others = "run", {"pred", "truth", "subset", "by_index", "ignore_label"}
         else:
             subject, others = "pred", {"split", *SegmenterSpec.model_fields}
         if idle := sorted(self.changed() & others):
