@@ -129,7 +129,7 @@ def test_only_a_partition_with_gpus_is_asked_for_them(
     accelerator, options, gpus, cluster_with_gpus
 ):
     pytest.importorskip("submitit")
-    from segexp.studies.launch.job_arrays import resources
+    from segexp.studies.launch.slurm import resources
 
     options = {"partition": None, "additional_parameters": {}} | options
     assert resources(TrainerSpec(accelerator=accelerator), options).get("gpus_per_node") == gpus

@@ -85,7 +85,7 @@ class SlurmLauncher(Launcher):
         return "as SLURM jobs"
 
     def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
-        from segexp.studies.launch.job_arrays import run_on_slurm
+        from segexp.studies.launch.slurm import run_on_slurm
 
         run_on_slurm([run for run in runs if run.state == "queued"], self.options, on_change)
 

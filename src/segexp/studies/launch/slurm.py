@@ -1,121 +1,135 @@
-"""Running a study through another of Hydra's launchers: SLURM's above all."""
+"""Running a study as SLURM job arrays, through submitit."""
 
+import os
+import pickle
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
+import submitit
 
+from segexp.allocator import keep_freed_memory
 from segexp.errors import UserError
 from segexp.records.tables import read_table
 from segexp.runs.results import is_done
 from segexp.specs.train import TrainerSpec
-from segexp.studies.states import RunState as Task
+from segexp.studies.launch.attempt import logged_attempt, report_failure
+from segexp.studies.launch.cluster import has_gpus, job_states
+from segexp.studies.states import RunState
 
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 2, 30
-_GPU_OPTIONS = ("gpus_per_node", "gpus_per_task", "gres")
-
-Queued = Mapping[Task, Sequence[str]]  # each with its overrides
-
-
-def run_with(launcher: Launcher, queued: Queued, on_change: Callable[[], None]) -> None:
-    if type(launcher).__name__ == "SlurmLauncher":
-        _run_on_slurm(launcher, queued, on_change)
-    else:
-        for task, outcome in zip(queued, launcher.launch(list(queued.values()), 0), strict=True):
-            _settle(task, outcome)
-        on_change()
+# submitit knows these on any cluster, and wants `slurm_` before the rest.
+_COMMON_OPTIONS = (
+    *("name", "timeout_min", "nodes", "tasks_per_node", "cpus_per_task", "gpus_per_node"),
+    *("mem_gb", "stderr_to_stdout"),
+)
+_GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task", "gres")
 
 
-def _run_on_slurm(launcher: Any, queued: Queued, on_change: Callable[[], None]) -> None:
-    arrays: dict[tuple[int, int, str], dict[Task, Sequence[str]]] = defaultdict(dict)
-    for task, overrides in queued.items():
-        trainer = task.job.spec.trainer
-        arrays[trainer.num_nodes, trainer.devices, trainer.accelerator][task] = overrides
-    launcher.params["submitit_folder"] = f"{launcher.config.hydra.sweep.dir}/.slurm/%j"
-    asked = dict(launcher.params)
-    jobs: dict[Task, Any] = {}
+@dataclass(frozen=True)
+class _OnANode(submitit.helpers.Checkpointable):
+    """Checkpointable means requeued as it is. The run resumes from its own folder."""
+
+    python_path: list[str]
+
+    def __call__(self, pickled_job: bytes) -> str | None:
+        sys.path[:] = self.python_path  # first, as the job may hold the user's own classes
+        keep_freed_memory()
+        try:
+            job = pickle.loads(pickled_job)
+        except Exception as error:
+            return report_failure(error)
+        return logged_attempt(job)
+
+
+def run_on_slurm(
+    runs: Sequence[RunState], options: Mapping[str, Any], on_change: Callable[[], None]
+) -> None:
+    arrays: dict[tuple[Path, int, int, str], list[RunState]] = defaultdict(list)
+    for run in runs:
+        trainer = run.job.spec.trainer
+        shape = trainer.num_nodes, trainer.devices, trainer.accelerator
+        arrays[run.job.folder.study, *shape].append(run)
+    jobs: dict[RunState, submitit.Job] = {}
     try:
         for array in arrays.values():
-            launcher.params = asked | _resources(next(iter(array)).job.spec.trainer, asked)
-            jobs |= dict(zip(array, _submit(launcher, list(array.values())), strict=True))
+            for run, job in zip(array, _submit(array, options), strict=True):
+                jobs[run], run.slurm_job = job, job.job_id
         pause: float = _FIRST_POLL_SECONDS
         while jobs:
             _poll(jobs)
             on_change()
             time.sleep(pause * bool(jobs))
             pause = min(1.05 * pause, _LONGEST_POLL_SECONDS)
-    except KeyboardInterrupt:
-        subprocess.run(["scancel", *(job.job_id for job in jobs.values())], check=False)
+    except (KeyboardInterrupt, UserError):
+        if jobs:
+            subprocess.run(["scancel", *(job.job_id for job in jobs.values())], check=False)
         raise
 
 
-def _resources(trainer: TrainerSpec, asked: Mapping[str, Any]) -> dict[str, int]:
-    """One task for each rank, and a GPU for each task where the cluster has GPUs."""
-    resources = {"nodes": trainer.num_nodes, "tasks_per_node": trainer.devices}
-    has_gpus = "gpu" in _ask("sinfo", "--noheader", "--format=%G")
-    wanted = has_gpus if trainer.accelerator == "auto" else trainer.accelerator == "gpu"
-    if wanted and not any(asked[option] for option in _GPU_OPTIONS):
-        resources["gpus_per_node"] = trainer.devices
-    return resources
+def resources(trainer: TrainerSpec, options: Mapping[str, Any]) -> dict[str, int]:
+    """One task for each rank, and a GPU for each task where the partition has GPUs."""
+    extra = options["additional_parameters"]
+    given = dict(options) | {name.replace("-", "_"): value for name, value in extra.items()}
+    available = has_gpus(os.environ.get("SBATCH_PARTITION") or given["partition"])
+    wanted = available if trainer.accelerator == "auto" else trainer.accelerator == "gpu"
+    needed = {"nodes": trainer.num_nodes, "tasks_per_node": trainer.devices}
+    if wanted and not any(map(given.get, _GPU_OPTIONS)):
+        needed["gpus_per_node"] = trainer.devices
+    return needed
 
 
-def _submit(launcher: Launcher, overrides: Sequence[Sequence[str]]) -> Sequence[Any]:
-    """submitit's jobs. Left to wait for them, the launcher gives up at the first that is killed,
-    or hangs on a cluster that keeps no accounts."""
-    import submitit
-
+def _submit(runs: Sequence[RunState], options: Mapping[str, Any]) -> list[submitit.Job]:
+    first = runs[0].job
+    options = dict(options) | resources(first.spec.trainer, options)
+    del options["submitit_folder"]
+    options["srun_args"] = ["--kill-on-bad-exit"]  # or the other ranks wait for a dead one
+    executor = submitit.AutoExecutor(
+        first.folder.study / ".slurm" / "%j",
+        cluster="slurm",
+        slurm_max_num_timeout=options.pop("max_num_timeout"),
+    )
+    executor.update_parameters(
+        **{name if name in _COMMON_OPTIONS else f"slurm_{name}": v for name, v in options.items()}
+    )
     try:
-        with patch.object(submitit.Job, "results", lambda job: [job]):
-            return launcher.launch(overrides, 0)
-    except submitit.core.utils.FailedJobError as error:
+        return executor.map_array(_OnANode(sys.path), [pickle.dumps(run.job) for run in runs])
+    except RuntimeError as error:
         raise UserError(f"SLURM refused the study: {' '.join(str(error).split())}") from None
 
 
-def _poll(jobs: dict[Task, Any]) -> None:
-    """Settle and remove the jobs that have left the queue."""
+def _poll(jobs: dict[RunState, submitit.Job]) -> None:
+    """Settle and remove the jobs that have left the queue.
+
+    submitit's own waiting hangs on a cluster that keeps no accounts.
+    """
     try:
-        listing = _ask("squeue", "--me", "--array", "--noheader", "--format=%i %T %r")
+        states = job_states()
     except UserError:  # a busy controller; the jobs go on
         return
-    states = {
-        name: rest for name, *rest in (line.split(maxsplit=2) for line in listing.splitlines())
-    }
-    for task, job in list(jobs.items()):
-        task.place, task.log = f"job {job.job_id}", job.paths.stdout
+    for run, job in list(jobs.items()):
+        run.place, run.log = f"job {job.job_id}", job.paths.stdout
         if job.job_id in states:
             state, reason = states[job.job_id]
-            task.state = "queued" if state == "PENDING" else "running"
-            task.place += f": {reason}" * (reason != "None")
+            run.state = "queued" if state == "PENDING" else "running"
+            run.place += f": {reason}" * (reason != "None")
             with suppress(UserError):
-                task.steps_done = int(read_table(task.job.folder.history)["step"].max())
+                run.steps_done = int(read_table(run.job.folder.history)["step"].max())
         else:
-            leader = job.task(0)
-            answered = leader.paths.result_pickle.exists()
-            _settle(task, leader._get_outcome_and_result()[1] if answered else None)
-            del jobs[task]
+            if is_done(run.job):
+                run.finish()
+            else:
+                run.fail(_failure(job.task(0)))
+            del jobs[run]
 
 
-def _settle(task: Task, outcome: object) -> None:
-    if is_done(task.job):
-        task.finish()
-    elif not isinstance(outcome, JobReturn):
-        task.fail("It was cancelled, ran out of time or memory, or could not start.")
-    elif outcome.status == JobStatus.FAILED:
-        task.fail(str(outcome._return_value).strip().partition("\n")[0] or "It raised an error.")
-    else:
-        task.fail("It wrote another folder: code, config or data changed while it waited.")
-
-
-def _ask(*command: str) -> str:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    except FileNotFoundError:
-        raise UserError(f"{command[0]} is not installed. Run this on a SLURM login node.") from None
-    except subprocess.CalledProcessError as error:
-        raise UserError(f"SLURM does not answer: {' '.join(error.stderr.split())}") from None
+def _failure(leader: submitit.Job) -> str:
+    answered = leader.paths.result_pickle.exists() and not leader.exception()
+    message = leader.result() if answered else None
+    return message or "It was cancelled, ran out of time or memory, or could not start."
