@@ -2,6 +2,8 @@
 
 segexp report study=outputs/acdc-init
 segexp report study=outputs/acdc-init split=test metric=hd95_mm anonymous=true
+segexp report 'study=[outputs/acdc-init,outputs/ct-init]' 'names=[acdc:ACDC,init=glorot:Glorot]'
+segexp report study=outputs/acdc-init 'external=[nnU-Net:predictions]'
 """
 
 import sys

@@ -9,7 +9,7 @@ from reporting.generated_study import GeneratedStudy, Variant
 
 from segexp.records.folders import run_folders
 from segexp.records.formats import Pretraining
-from segexp.reporting.plots import study as study_figures
+from segexp.reporting.plots.scores import pretraining_length
 from segexp.reporting.report import print_report, write_report
 from segexp.reporting.scores import load_scores
 from segexp.reporting.study import load_study
@@ -62,17 +62,19 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert all(link.startswith(("data:image/png", "#")) for link in page.links)
     assert not {"script", "link", "i"} & set(page.tags)
     assert {ODD_NAME, "Is it <i>?", "deep (survivors only)", "patient005_ED"} <= set(page.texts)
-    assert "segexp train -m sweeps=made_up" in "".join(page.texts)
+    assert "segexp train -m sweeps=made_up tune=lr" in page.texts
     assert report.warnings[0].startswith("The data are synthetic")
 
 
 def test_every_table_and_figure_comes_in_each_format(report):
-    tables = "verdicts hidy charmchi class_dice class_hd95 protocol_slicewise cardiac"
-    tables += " hardest_cases outcomes left_out"
+    tables = "verdicts effects recipe main scores cost class_verdicts class_dice class_hd95"
+    tables += " protocol_slicewise cardiac hardest_cases outcomes left_out"
     figures = "forest axes grid confusion learning_curves cost bland_altman"
     expected = {f"{name}.{kind}" for name in tables.split() for kind in ("md", "tex", "csv")}
     expected |= {f"{name}.{kind}" for name in figures.split() for kind in ("png", "pdf")}
-    assert {path.name for path in report.page.parent.glob("*/*")} == expected
+    expected |= {"table.tex", "methods.tex", "methods.txt"}
+    assert {path.name for path in report.page.parent.glob("[!.]*/*")} == expected
+    assert not {"Hidy's table", "Charmchi's table"} & set(Parsed(report.page.read_text()).texts)
 
 
 def test_tables_hold_the_runs_own_numbers(report):
@@ -80,7 +82,7 @@ def test_tables_hold_the_runs_own_numbers(report):
     summaries = [folder.read_summary() for folder in folders if folder.path.parent.name == "deep"]
     dice = [s.scores["val"].mean_dice if s.scores else 0 for s in summaries]
     tables = report.page.parent / "tables"
-    assert float(read_csv(tables / "hidy.csv")[2]["dice"]) == pytest.approx(sum(dice) / 3)
+    assert float(read_csv(tables / "scores.csv")[2]["dice"]) == pytest.approx(sum(dice) / 3)
     assert float(read_csv(tables / "outcomes.csv")[2]["collapse_rate"]) == pytest.approx(1 / 3)
     first = read_csv(tables / "verdicts.csv")[0]
     assert (first["variant"], first["verdict"]) == (f"'{ODD_NAME}", "better")
@@ -89,7 +91,7 @@ def test_tables_hold_the_runs_own_numbers(report):
 
 def test_names_stay_text_in_latex_and_markdown():
     table = Table("A\ncaption", [{"Variant": f"[1]{ODD_NAME}\nx_y", "Dice": "0.9 ± 0.1"}])
-    assert table.latex().splitlines()[::5] == [
+    assert table.latex().splitlines()[::6] == [
         "% A caption",
         r"{[}1{]}=\textless{}b\textgreater{}{[}/red{]} \$\textbackslash{}frac\$ 5\%\_a\textbar{}b"
         r" x\_y & 0.9 $\pm$ 0.1 \\",
@@ -113,7 +115,7 @@ def test_chromium_shows_the_page(report, tmp_path):
     options += ["--enable-logging=stderr", "--dump-dom", report.page.as_uri()]
     shown = subprocess.run(["chromium", *options], capture_output=True, text=True, timeout=120)
     page = Parsed(shown.stdout)
-    assert (page.tags.count("table"), page.tags.count("img")) == (10, 7 + 4)
+    assert (page.tags.count("table"), page.tags.count("img")) == (14, 7 + 4)
     assert ODD_NAME in page.texts
     assert "CONSOLE" not in shown.stderr
 
@@ -123,7 +125,8 @@ def test_an_anonymous_report_keeps_no_patient_of_an_earlier_one(report, tmp_path
     study = report.page.parents[1]
     public = write_report(ReportSpec(study=str(study), output=str(output), anonymous=True))
     assert Parsed(public.page.read_text()).tags.count("img") == 7
-    assert not [path for path in output.rglob("*.*") if b"patient00" in path.read_bytes()]
+    files = [path for path in output.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"patient00" in path.read_bytes()]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +152,7 @@ def test_pretraining_is_plotted_against_each_measure_of_length(tmp_path):
         length = Pretraining(epoch=epoch, images_seen=500 * epoch, top1=epoch / 20)
         variants[f"epoch{epoch}"] = Variant(epoch / 200, pretraining=length)
     scores = load_scores(load_study(GeneratedStudy(tmp_path).sweep(variants)), "val")
-    panels = study_figures.pretraining_length(scores).axes
+    panels = pretraining_length(scores).axes
     for axes, lengths in zip(panels, ([2, 10], [1000, 5000], [0.1, 0.5]), strict=True):
         scratch, curve = axes.lines
         assert list(curve.get_xdata()) == pytest.approx(lengths)
@@ -159,7 +162,7 @@ def test_pretraining_is_plotted_against_each_measure_of_length(tmp_path):
 
 def test_reporting_imports_neither_torch_nor_pyplot():
     code = (
-        "import sys, segexp.reporting.report, segexp.tracking.dashboard;"
+        "import sys, segexp.reporting.report;"
         "sys.exit(bool({'torch', 'wandb', 'matplotlib.pyplot'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

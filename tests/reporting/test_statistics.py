@@ -1,14 +1,18 @@
 import runpy
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from statsmodels.formula.api import ols
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.weightstats import ttost_paired
 
 from segexp import UserError, compare
+from segexp.statistics.contrasts import ScoreArray
+from segexp.statistics.designs import Factorial
 from segexp.statistics.estimates import estimate
 from segexp.statistics.judgement import holm
 
@@ -172,3 +176,47 @@ def test_error_rates_in_simulation(noise, seeds, patients, folds):
 def test_refusals(spoil, message):
     with pytest.raises(UserError, match=message):
         compare(spoil(frame_of(a=draw(0), b=draw(1))), "a")
+
+
+def factorial_scores(rng, seeds=4):
+    """Run noise alone, as least squares on the runs' means assumes."""
+    runs = pd.DataFrame(product("xyz", "pq", range(seeds)), columns=["a", "b", "seed"])
+    runs["variant"] = runs["a"] + runs["b"]
+    runs["dice"] = 0.02 * (runs["a"] == "y") + 0.03 * (runs["variant"] == "zq")
+    runs["dice"] += rng.normal(0.8, 0.01, len(runs))
+    frame = runs.merge(pd.DataFrame({"patient": range(5), "fold": 0}), how="cross")
+    frame["value"] = frame["dice"] + frame["patient"] / 50
+    levels = {name: {"a": name[0], "b": name[1]} for name in runs["variant"]}
+    return runs, ScoreArray(frame), Factorial(levels, "xp")
+
+
+def test_main_effects_and_interactions_agree_with_statsmodels():
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(30):
+        runs, scores, design = factorial_scores(rng)
+        main = {c: scores.contrast(*zip(*p, strict=True)) for c, p in design.main_effects()}
+        crossed = {(a, b): scores.interaction(*pairs) for a, b, *pairs in design.interactions()}
+        # With the other axis in sum coding, a coefficient is an effect averaged over it.
+        averaged = ols("dice ~ C(a) * C(b, Sum)", runs).fit()
+        plain = ols("dice ~ a * b", runs).fit()
+        for fit, term, ours in (
+            (averaged, "C(a)[T.y]", main["a", "y"]),
+            (plain, "a[T.z]:b[T.q]", crossed[("a", "z"), ("b", "q")]),
+        ):
+            assert ours.estimate.difference == pytest.approx(fit.params[term])
+            ratios.append(ours.estimate.seed_variance / fit.bse[term] ** 2)
+    assert np.mean(ratios) == pytest.approx(1, abs=0.15)
+
+    # A seed is one replicate of a level, as in a split plot; then the errors agree exactly.
+    replicates = runs.groupby(["b", "seed"], as_index=False)["dice"].mean()
+    split_plot = ols("dice ~ b", replicates).fit()
+    assert main["b", "q"].estimate.standard_error == pytest.approx(split_plot.bse["b[T.q]"])
+
+
+def test_a_lone_run_gets_an_interval_over_patients_only_when_asked():
+    a, b = draw(0, seeds=1), draw(1, 0.004, seeds=1)
+    scores = ScoreArray(frame_of(a=a, b=b))
+    assert np.isnan(scores.contrast(["b"], ["a"]).estimate.half_width)
+    found = scores.contrast(["b"], ["a"], lone_runs=True).estimate
+    interval = found.difference - found.half_width, found.difference + found.half_width
+    assert interval == pytest.approx(stats.ttest_rel(b[0], a[0]).confidence_interval())

@@ -1,32 +1,18 @@
 """A table, and its Markdown, LaTeX and CSV forms. Users' names stay text in each."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from segexp.files import write_text
 from segexp.records.tables import write_table
+from segexp.reporting.latex import tabular
 
 BLANK = "\N{EN DASH}"
 MINUS = "\N{MINUS SIGN}"
 
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {character: f"{{{character}}}" for character in "[]*"}  # `\\` would read these as options
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-        MINUS: "$-$",
-        BLANK: "--",
-    }
-)
 # An underscore between letters or digits is not markup.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -60,21 +46,8 @@ class Table:
         return line(self.headings) + rule + "".join(map(line, self.cells))
 
     def latex(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            return " & ".join(_one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
-
-        alignment = "".join("l" if text else "r" for text in self.is_text)
-        lines = [
-            f"% {_one_line(self.caption)}",
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            line(self.headings),
-            r"\midrule",
-            *map(line, self.cells),
-            r"\bottomrule",
-            r"\end{tabular}",
-        ]
-        return "\n".join(lines) + "\n"
+        cells = [list(map(_one_line, row)) for row in self.cells]
+        return f"% {_one_line(self.caption)}\n{tabular(self.headings, cells, self.is_text)}"
 
     def save(self, stem: Path) -> None:
         """Write `stem.md`, `stem.tex` and `stem.csv`."""
@@ -91,6 +64,23 @@ def number(value: float | None, decimals: int, *, signed: bool = False) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def span(counts: Collection[float], noun: str) -> str:
+    """`3 seeds`, or `3 to 7 seeds`."""
+    least, most = int(min(counts)), int(max(counts))
+    return f"{least:,} to " * (least < most) + counted(most, noun)
+
+
+def listed(items: Iterable[str]) -> str:
+    """`a, b and c`."""
+    items = list(items)
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def quoted(name: str) -> str:
+    """In quotation marks where a sentence would hide the name's ends."""
+    return f'"{name}"' if {",", " "} & set(name) else name
 
 
 def _one_line(text: str) -> str:

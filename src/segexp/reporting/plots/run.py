@@ -22,8 +22,9 @@ def draw_examples(
     for rank, place in (("worst", 0), ("median", len(ranked) // 2), ("best", -1)):
         example = ranked[place]
         labels = {"reference": example.truth, "prediction": example.pred}
-        title = f"{note}The {rank} case: mean Dice {example.dice:.3f}"
-        save_image(comparison(example.image, labels, title, names), folder / f"{rank}.png")
+        title = f"{note}The {rank} case, {example.case}: mean Dice {example.dice:.3f}"
+        sheet = comparison(example.image, labels, title, names, example.slices)
+        save_image(sheet, folder / f"{rank}.png")
 
 
 @styled

@@ -102,7 +102,9 @@ def wrapped(name: str, characters: int = _LABEL_CHARACTERS) -> str:
     return literal(textwrap.fill(spaced, characters))
 
 
-def legend_below(figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:
+def legend_below(
+    figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]], **options: Any
+) -> None:
     """Put a legend below the figure, and make room for it."""
     labels = [wrapped(name, 2 * _LABEL_CHARACTERS) for name in names]
     longest = min(max(map(len, labels)), 2 * _LABEL_CHARACTERS)
@@ -110,7 +112,8 @@ def legend_below(figure: Figure, names: Sequence[str], styles: Sequence[dict[str
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(lines / columns))
     handles = [Line2D([], [], **style) for style in styles]
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=2.6)
+    options = {"handlelength": 2.6, **options}
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, **options)
 
 
 def heatmap(

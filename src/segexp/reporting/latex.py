@@ -1,0 +1,151 @@
+"""LaTeX that fits an LNCS column, and in which users' names stay text. Tables need only booktabs.
+
+TeX cannot break a table by itself, so widths are estimated here, a little on the wide side.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+
+COLUMN_PT = 347  # 122 mm
+
+_GAP_PT = 6
+_TEXT_PT = 72  # the least that a column of text is wrapped to
+_HEADING_PT = 44  # longer words in a heading are broken
+# An em at each font size, in points. Smaller sizes of Computer Modern are drawn wider.
+_EM_PT = {9: 9.25, 8: 8.5}
+_WIDTHS_EM = {
+    **dict.fromkeys("abcdeghknopquvxyz", 0.56),
+    **dict.fromkeys("0123456789$*\\^~?{}\N{EN DASH}", 0.5),
+    **dict.fromkeys(" fjrst()I-", 0.39),
+    **dict.fromkeys(".,:;!|'[]il", 0.28),
+    **dict.fromkeys("ABCDEFGHJKLNOPQRSTUVXYZw+=<>±\N{MINUS SIGN}_", 0.79),
+}
+_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # `\\` would read these as options
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': "''",
+        "±": r"$\pm$",
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
+        "≈": r"$\approx$",
+        "†": r"$^\dagger$",
+        "\N{MULTIPLICATION SIGN}": r"$\times$",
+        "\N{MINUS SIGN}": "$-$",
+        "\N{EN DASH}": "--",
+    }
+)
+_PIECES = re.compile(r"[^ ,=_/:]*[ ,=_/:]+|[^ ,=_/:]+")  # a line may break after each
+
+
+def escaped(text: str) -> str:
+    return re.sub(r'(^|[ (])"', r"\1``", " ".join(text.split())).translate(_ESCAPES)
+
+
+def prose(text: str) -> str:
+    """`escaped`, with places to break within names such as `model.norm=batch,skip=none`."""
+    return re.sub(r"(\\_|[=/:,])(?=[^\s\d])", r"\1\\allowbreak{}", escaped(text))
+
+
+def tabular(headings: Sequence[str], rows: Sequence[Sequence[str]], is_text: Sequence[bool]) -> str:
+    """In 9 or 8 points, with text wrapped. Columns that still do not fit go on in a block below."""
+    columns = list(map(_Column, headings, zip(*rows, strict=True), is_text))
+    if _width_em(columns) * _EM_PT[9] + _gaps_pt(columns) <= COLUMN_PT:
+        return _set([columns], 9)
+    first, *rest = columns
+    for count in range(1, len(rest)):
+        blocks = [[first, *block] for block in _split(rest, count)]
+        if all(_width_em(b, wrapped=True) * _EM_PT[8] + _gaps_pt(b) <= COLUMN_PT for b in blocks):
+            return _set(blocks, 8)
+    return _set([[first, column] for column in rest] or [[first]], 8)
+
+
+class _Column:
+    def __init__(self, heading: str, cells: Sequence[str], is_text: bool) -> None:
+        self.heading, self.cells, self.is_text = heading, cells, is_text
+        word_em = max(map(_em, _PIECES.findall(heading)), default=0)
+        self.full_em = max(min(word_em, _HEADING_PT / _EM_PT[8]), *map(_em, cells))
+        self.least_em = min(self.full_em, _TEXT_PT / _EM_PT[8]) if is_text else self.full_em
+
+
+def _set(blocks: list[list[_Column]], points: int) -> str:
+    tabulars = [_block(block, points, stretched=len(blocks) > 1) for block in blocks]
+    font = rf"\fontsize{{{points}}}{{{points + 2}}}\selectfont"
+    spacing = rf"\setlength{{\tabcolsep}}{{{_GAP_PT // 2}pt}}"
+    return f"{{{font}{spacing}%\n" + "\\par\\smallskip\n".join(tabulars) + "}\n"
+
+
+def _block(columns: list[_Column], points: int, stretched: bool) -> str:
+    # The room that is left goes to the wrapped columns, by their need.
+    spare_em = (COLUMN_PT - _gaps_pt(columns)) / _EM_PT[points] - _width_em(columns, wrapped=True)
+    need_em = _width_em(columns) - _width_em(columns, wrapped=True)
+    share = min(max(spare_em, 0) / need_em, 1) if need_em else 1
+    widths = [c.full_em - (1 - share) * (c.full_em - c.least_em) for c in columns]
+
+    def line(cells: Sequence[str], anchor: str) -> str:
+        places = zip(cells, widths, columns, strict=True)
+        return " & ".join(_cell(text, em, c.is_text, anchor) for text, em, c in places) + r" \\"
+
+    alignment = "".join("l" if column.is_text else "r" for column in columns)
+    name, start = "tabular", "{@{}"
+    if stretched:
+        name, start = "tabular*", r"{\linewidth}{@{\extracolsep{\fill}}"
+    lines = [
+        rf"\noindent\begin{{{name}}}{start}{alignment}@{{}}}}",
+        r"\toprule",
+        line([column.heading for column in columns], "b"),
+        r"\midrule",
+        *(line(row, "t") for row in zip(*(column.cells for column in columns), strict=True)),
+        r"\bottomrule",
+        rf"\end{{{name}}}",
+    ]
+    return "\n".join(lines)
+
+
+def _cell(text: str, width_em: float, is_text: bool, anchor: str) -> str:
+    lines = list(map(escaped, _wrap(text, width_em)))
+    if len(lines) == 1:
+        return lines[0]
+    stacked = r"\\".join(lines)
+    column = "@{}l@{}" if is_text else "@{}r@{}"
+    return rf"\begin{{tabular}}[{anchor}]{{{column}}}{stacked}\end{{tabular}}"
+
+
+def _wrap(text: str, width_em: float) -> list[str]:
+    lines = [""]
+    for piece in _PIECES.findall(text):
+        for part in [piece] if _em(piece) <= width_em else piece:
+            if lines[-1] and _em(lines[-1] + part) > width_em:
+                lines.append("")
+            lines[-1] += part
+    return lines
+
+
+def _split(columns: list[_Column], count: int) -> list[list[_Column]]:
+    """Into `count` blocks of about equal width."""
+    total_em, so_far_em = _width_em(columns, wrapped=True) + len(columns), 0.0
+    blocks: list[list[_Column]] = [[] for _ in range(count)]
+    for column in columns:
+        width_em = column.least_em + 1
+        blocks[math.floor(count * (so_far_em + width_em / 2) / total_em)].append(column)
+        so_far_em += width_em
+    return [block for block in blocks if block]
+
+
+def _width_em(columns: Sequence[_Column], *, wrapped: bool = False) -> float:
+    return sum(column.least_em if wrapped else column.full_em for column in columns)
+
+
+def _gaps_pt(columns: Sequence[_Column]) -> int:
+    return _GAP_PT * (len(columns) - 1)
+
+
+def _em(text: str) -> float:
+    return sum(_WIDTHS_EM.get(character, 1.03) for character in text.strip())

@@ -1,0 +1,1 @@
+"""What goes into a paper unedited: the main table, a figure of slices, and the methods."""

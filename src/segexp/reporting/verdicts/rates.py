@@ -1,0 +1,70 @@
+"""How the variants came by their learning rates, and best against best where the rate is swept."""
+
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from segexp.reporting.scores import DICE, Scores
+from segexp.specs.naming import variant_name
+
+RATE_AXES = ("optim.lr", "optim.lr_factor")
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """The variants that differ only in their rate."""
+
+    rates: dict[str, float]  # by variant: the value of the axis
+    best: str
+
+    @property
+    def best_is_at_an_edge(self) -> bool:
+        return self.rates[self.best] in (min(self.rates.values()), max(self.rates.values()))
+
+
+def ladders(scores: Scores) -> dict[str, Ladder]:
+    """By the name of the other choices. Empty unless the rate is crossed with another axis."""
+    axis = next((name for name in scores.axes if name in RATE_AXES), None)
+    if axis is None or len(scores.axes) < 2:
+        return {}
+    rates: dict[str, dict[str, float]] = defaultdict(dict)
+    for variant, axes in scores.variants.items():
+        others = {name: value for name, value in axes.items() if name != axis}
+        if not isinstance(rate := axes.get(axis), int | float):
+            return {}
+        rates[variant_name(others)][variant] = rate
+    if all(len(ladder) == 1 for ladder in rates.values()):
+        return {}
+    return {name: Ladder(ladder, _best(scores, list(ladder))) for name, ladder in rates.items()}
+
+
+def at_best_rates(scores: Scores, found: dict[str, Ladder]) -> Scores:
+    best = scores.renamed({ladder.best: name for name, ladder in found.items()})
+    variants = {
+        name: {axis: value for axis, value in axes.items() if axis not in RATE_AXES}
+        for name, axes in best.variants.items()
+    }
+    return replace(best, variants=variants)
+
+
+def is_untuned(scores: Scores) -> bool:
+    """Whether several variants are compared at rates that nothing chose for each."""
+    record = scores.study.record
+    is_tuned = bool(record and record.tuning) or bool(set(RATE_AXES) & set(scores.study.axes))
+    return not is_tuned and scores.trained["variant"].nunique() > 1
+
+
+def tuning_command(scores: Scores) -> str:
+    """Empty where there is nothing to tune, and for a study of single runs."""
+    if not (is_untuned(scores) and scores.study.record and scores.study.record.commands):
+        return ""
+    words = shlex.split(scores.study.record.commands[-1])
+    return shlex.join([*(word for word in words if not word.startswith("tune=")), "tune=lr"])
+
+
+def _best(scores: Scores, variants: list[str]) -> str:
+    """By Dice on the folds that all with runs have reached, as folds differ in difficulty."""
+    runs = scores.runs.assign(dice=scores.run_means(DICE))
+    dice = runs[runs["variant"].isin(variants)].groupby(["variant", "fold"])["dice"].mean()
+    means = dice.unstack("fold").dropna(axis=1).mean(axis=1).dropna()
+    return variants[0] if means.empty else str(means.idxmax())
