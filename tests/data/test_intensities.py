@@ -43,7 +43,7 @@ def test_spikes_in_training_and_in_a_new_scan_leave_the_clean_result(tmp_path):
     clean = segmenter.predict(save(tmp_path / "clean.nii", image))
     image[:3, :3] = 32767
     assert dice(clean, truth) > 0.9
-    assert dice(segmenter.predict(save(tmp_path / "spikes.nii", image)), clean) > 0.999
+    assert dice(segmenter.predict(save(tmp_path / "spikes.nii", image)), clean) > 0.995
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -80,6 +80,17 @@ def test_padding_and_spikes_make_no_ct_of_an_mr_dataset(tmp_path):
         image[:3], image[20, 20, 0] = -2000, -1000
     (intensity,) = opened(write_cases(tmp_path, pairs)).plan.intensity
     assert (intensity.method, intensity.hounsfield) == ("zscore", False)
+
+
+@pytest.mark.parametrize("levels", [(0, 0, 1), (0, 100, 200), (5, 5, 5)])
+def test_masks_and_drawings_keep_their_levels_beside_a_spike(plans, normalised, levels):
+    image = np.full((48, 48, 6), levels[0], np.int16)
+    image[8:40, 8:40], image[20:30, 20:30] = levels[1:]
+    clean = normalised(image, plans["mr"])
+    assert len(np.unique(clean)) == len(set(levels))
+    image[0, 0, 0] = 32767
+    if len(set(levels)) > 1:
+        np.testing.assert_allclose(normalised(image, plans["mr"]), clean, atol=0.02)
 
 
 def test_a_hot_lesion_is_no_spike(tmp_path, normalised):

@@ -37,7 +37,7 @@ def test_tiny_lesions_keep_their_pixels_and_are_learned(tmp_path):
 
 
 def test_large_structures_still_get_the_cheap_grid(tmp_path):
-    root = write_cases(tmp_path, [specks(seed, (19, 19)) for seed in range(5)])
+    root = write_cases(tmp_path, [specks(seed, (45, 45)) for seed in range(5)])
     assert opened(root).plan.spacing_mm == 3
 
 

@@ -14,15 +14,16 @@ from segexp import evaluate, predict
 from segexp.data.planning.components import keep_largest_component
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
-from segexp.inference.prediction import Prediction
-from segexp.inference.segmenter import _tiled
+from segexp.inference.segmenter import sliding_window
 
 FLIPPING = {"augment": {"flips": "always"}}
 
 
 def probabilities(segmenter, path):
-    prediction = Prediction(segmenter, segmenter.read([path]), probabilities=True)
-    return np.stack([prediction.probability(index)[0] for index in range(4)])
+    """On the network's grid."""
+    chunks = []
+    segmenter.predict_volume(segmenter.read([path])[0], lambda _, chunk: chunks.append(chunk))
+    return torch.cat(chunks).numpy()
 
 
 def save(array, path="scan.nii.gz", spacing_mm=(2, 2, 10)):
@@ -125,7 +126,7 @@ def test_tiles_cover_the_image_at_the_training_size(trained_run, size):
         assert tile.shape[-2:] == plan.patch_size
         return tile.softmax(1)
 
-    assert torch.allclose(_tiled(pointwise, images, plan), images.softmax(1), atol=1e-5)
+    assert torch.allclose(sliding_window(pointwise, images, plan), images.softmax(1), atol=1e-5)
 
 
 def test_folding_batch_norm_changes_nothing():

@@ -1,6 +1,5 @@
 """Which patches each step trains on, and cutting the windows that they are sampled from."""
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -67,9 +66,11 @@ class PatchSampler:
         """For each class that too few patches would show: the share that it lacks, and its anchors
         as numbered through all slices."""
         slices, classes = self.slices, self.slices.anchor_classes
-        tried = np.tile(slices.annotated, math.ceil(_TRIAL_PATCHES / len(slices.annotated)))
+        tried = slices.annotated[
+            np.arange(_TRIAL_PATCHES) * len(slices.annotated) // _TRIAL_PATCHES
+        ]
         centres = self._usual_centres(tried, random_stream(0, "trial patches"))
-        offsets = np.abs(slices.anchors[tried] - centres[:, None].astype(np.int16))
+        offsets = np.abs(slices.anchors[tried] - centres[:, None])
         shown = classes[tried] * (offsets <= np.array(self.plan.patch_size) / 2).all(axis=2)
         rare = []
         for index in range(1, len(self.plan.classes) + 1):

@@ -24,7 +24,8 @@ def bulk_of(channel: np.ndarray) -> Bulk:
     # Padding and saturation repeat one value, however much of the scan they take.
     inner = values[values.searchsorted(floor, "right") : values.searchsorted(top)]
     if len(inner) == 0 or inner[0] == inner[-1]:  # a mask, or a drawing without noise
-        return Bulk(float(channel.min()), quantiles(values, 0.75)[0], float(channel.max()))
+        tissue, high = quantiles(values, 0.75, 0.99)
+        return Bulk(floor, tissue, high if high > floor else float(channel.max()))
     low, tissue, high = quantiles(inner, 0.005, 0.75, 0.99)
     # A floor of zero, or of air around CT, is the scan's own background.
     starts_at_zero = abs(low) < 0.03 * (high - low)

@@ -148,18 +148,18 @@ def measure(image: Volume, label: Volume, ignore: int | None = None) -> Survey:
     labelled = labels != 0
     ignored_voxels = 0 if ignore is None else int(np.count_nonzero(labels == ignore))
     flat_places = np.flatnonzero(labelled & (labels != ignore) if ignored_voxels else labelled)
-    flat_places = flat_places[np.argsort(labels[flat_places], kind="stable")]
-    places = np.array(np.unravel_index(flat_places, label.shape))
-    counts = np.bincount(labels[flat_places])
+    extent = [np.ptp(axis) + 1 if len(axis) else 0 for axis in _indices(flat_places, label.shape)]
+    ids = labels[flat_places]
+    by_id, counts = flat_places[np.argsort(ids, kind="stable")], np.bincount(ids)
     ends = np.cumsum(counts)
     return Survey(
         shape=image.shape,
         spacing_mm=image.spacing_mm,
         ranges=[(channel.min(), channel.max()) for channel in image.array],
         bulks=[bulk_of(channel) for channel in image.array],
-        foreground_extent=tuple(np.ptp(axis) + 1 if len(axis) else 0 for axis in places),
+        foreground_extent=tuple(extent),
         labels={
-            int(i): _structure(image, places[:, ends[i] - counts[i] : ends[i]])
+            int(i): _structure(image, by_id[ends[i] - counts[i] : ends[i]])
             for i in np.flatnonzero(counts)
         },
         ignored_voxels=ignored_voxels,
@@ -175,16 +175,23 @@ def is_as_surveyed(image: Volume, label: Volume, survey: Survey) -> bool:
     return found == (survey.image_digest, survey.label_digest)
 
 
-def _structure(image: Volume, places: np.ndarray) -> Structure:
-    """`places` are its voxels' indices, (axes, voxels)."""
-    sampled = tuple(places[:, :: places.shape[1] // _SAMPLED_VOXELS + 1])
+def _structure(image: Volume, flat_places: np.ndarray) -> Structure:
+    count, slice_size = len(flat_places), math.prod(image.shape[1:])
+    sampled = tuple(_indices(flat_places[:: count // _SAMPLED_VOXELS + 1], image.shape))
     ranges = (quantiles(np.sort(channel[sampled]), 0.05, 0.95) for channel in image.array)
+    first_slice, last_slice = flat_places[[0, -1]] // slice_size
     return Structure(
-        voxels=places.shape[1],
-        centre=tuple(places.mean(axis=1)),
-        cut_off=bool(places[0].min() == 0 or places[0].max() == image.shape[0] - 1),
+        voxels=count,
+        centre=tuple(axis.mean() for axis in _indices(flat_places, image.shape)),
+        cut_off=bool(first_slice == 0 or last_slice == image.shape[0] - 1),
         ranges=[(darkest, brightest) for darkest, brightest in ranges],
     )
+
+
+def _indices(flat_places: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """One axis at a time, since a whole body has a hundred million labelled voxels."""
+    for axis, size in enumerate(shape):
+        yield flat_places // math.prod(shape[axis + 1 :]) % size
 
 
 def _content_digest(volume: Volume, dtype: type) -> str:
