@@ -79,7 +79,15 @@ def beating(record: Heartbeat, path: Path, *, says_ended: bool = True) -> Iterat
             record.write(path)
 
 
+def _slurm_job() -> str:
+    """As `squeue` names it."""
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ.get('SLURM_ARRAY_TASK_ID')}"
+    return os.environ.get("SLURM_JOB_ID", "")
+
+
 class RunProgress(Heartbeat):
+    slurm_job: str = Field(default_factory=_slurm_job)
     step: int = 0
     total_steps: int | None = None
     seconds_per_step: float | None = None

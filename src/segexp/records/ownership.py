@@ -30,6 +30,7 @@ from segexp.files import (
 
 log = logging.getLogger(__name__)
 
+_RECORDS = ".segexp"
 _NAMES_SHOWN = 4
 
 
@@ -93,7 +94,7 @@ class Output:
 
     @property
     def _records(self) -> Path:
-        return self.folder / ".segexp"
+        return self.folder / _RECORDS
 
     @property
     def _receipt(self) -> Path:
@@ -105,7 +106,7 @@ class Output:
         hashes = {name: file_digest(path) for name, path in sources.items()}
         with _locked_if_possible(self._records / "lock"):
             targets = self._make_way(hashes)
-            earlier = self._read_receipt()
+            earlier = _read_receipt(self._receipt)
             written = {targets[name]: [hashes[name]] for name in sources}
             # First the receipt, so that after a crash both the old and the new files are known.
             both = {name: earlier.get(name, []) + own for name, own in written.items()}
@@ -116,7 +117,7 @@ class Output:
                 self._write_receipt(earlier | written)
                 return
             for name in earlier.keys() - written.keys():
-                if self._has_content(name, earlier[name]):
+                if _has_content(self.folder / name, earlier[name]):
                     (self.folder / name).unlink()
                     self._remove_empty_folders(name)
             self._write_receipt(written)
@@ -125,7 +126,7 @@ class Output:
         """Where each of the draft's files goes."""
         targets = {name: name for name in hashes}
         blocked = self._in_the_way(hashes)
-        blocked = [name for name in blocked if not self._has_content(name, [hashes[name]])]
+        blocked = [name for name in blocked if not _has_content(self.folder / name, [hashes[name]])]
         if not (blocked and self.is_default):
             self._refuse(blocked)
         elif (self.folder / self.main_file).exists() and not self._receipt.exists():
@@ -151,9 +152,11 @@ class Output:
     def _in_the_way(self, names: Iterable[str]) -> list[str]:
         if self.overwrite:
             return []
-        receipt = self._read_receipt()
+        receipt = _read_receipt(self._receipt)
         existing = (name for name in names if os.path.lexists(self.folder / name))
-        return [name for name in existing if not self._has_content(name, receipt.get(name, []))]
+        return [
+            name for name in existing if not _has_content(self.folder / name, receipt.get(name, []))
+        ]
 
     def _refuse(self, names: list[str]) -> None:
         if names:
@@ -161,18 +164,6 @@ class Output:
                 f"{self.folder} holds {_listed(names)}, which segexp did not write, or which "
                 "changed since. Choose another output, or add overwrite=true."
             )
-
-    def _has_content(self, name: str, hashes: list[str]) -> bool:
-        path = self.folder / name
-        return bool(hashes) and path.is_file() and file_digest(path) in hashes
-
-    def _read_receipt(self) -> dict[str, list[str]]:
-        try:
-            files = _Receipt.model_validate_json(self._receipt.read_bytes()).files
-        except (OSError, ValidationError):  # then no file counts as segexp's, which loses nothing
-            return {}
-        inside = (n for n in files if not Path(n).is_absolute() and ".." not in Path(n).parts)
-        return {name: files[name] for name in inside}
 
     def _write_receipt(self, files: dict[str, list[str]]) -> None:
         write_text(self._receipt, _Receipt(files=files).model_dump_json(indent=1))
@@ -199,6 +190,29 @@ def check_outputs(planned: Mapping[Output, Iterable[str]]) -> None:
     first = next(iter(planned))
     first._refuse(blocked)
     first.check()
+
+
+def unchanged_outputs(root: Path) -> set[Path]:
+    """All files under `root` that some verb published there, and that are as it left them."""
+    return {
+        path
+        for receipt in root.rglob(f"{_RECORDS}/*.json")
+        for name, hashes in _read_receipt(receipt).items()
+        if _has_content(path := receipt.parents[1] / name, hashes)
+    }
+
+
+def _read_receipt(path: Path) -> dict[str, list[str]]:
+    try:
+        files = _Receipt.model_validate_json(path.read_bytes()).files
+    except (OSError, ValidationError):  # then no file counts as segexp's, which loses nothing
+        return {}
+    inside = (name for name in files if not (Path(name).is_absolute() or ".." in Path(name).parts))
+    return {name: files[name] for name in inside}
+
+
+def _has_content(path: Path, hashes: list[str]) -> bool:
+    return bool(hashes) and path.is_file() and file_digest(path) in hashes
 
 
 @contextmanager

@@ -85,28 +85,17 @@ class Page:
 
 
 class SavingPage(Page):
-    """A page that also saves its tables and figures, and removes those that no longer apply."""
+    """A page that also saves its tables and figures in `folder`, which is an `Output`'s draft."""
 
     def __init__(self, title: str, kind: str, folder: Path) -> None:
         super().__init__(title, kind)
         self.folder = folder
 
     def saved_table(self, name: str, table: Table | None, badge_column: str | None = None) -> None:
-        stem = self.folder / "tables" / name
         if table and table.rows:
-            table.save(stem)
+            table.save(self.folder / "tables" / name)
             self.table(table, badge_column)
-        else:
-            _remove(stem, ".md", ".tex", ".csv")
 
     def saved_figure(self, name: str, figure: Figure | None, caption: str) -> None:
-        stem = self.folder / "figures" / name
         if figure:
-            self.image(save_figure(figure, stem), caption)
-        else:
-            _remove(stem, ".png", ".pdf")
-
-
-def _remove(stem: Path, *suffixes: str) -> None:
-    for suffix in suffixes:
-        stem.with_suffix(suffix).unlink(missing_ok=True)
+            self.image(save_figure(figure, self.folder / "figures" / name), caption)

@@ -40,7 +40,7 @@ def announcing(study: Path) -> Iterator[Callable[[Sequence[RunState]], None]]:
     def announce(states: Sequence[RunState]) -> None:
         runs = dict(queue.runs)
         for run in states:
-            name = "/".join(run.job.folder.path.parts[-2:])
+            name = run.job.folder.path.relative_to(study).as_posix()
             if run.state in ("queued", "running", "failed"):
                 runs[name] = QueuedRun.model_validate(run, from_attributes=True)
             else:
