@@ -68,11 +68,11 @@ def _read_array(path: Path, key: str) -> np.ndarray:
         import h5py
 
         with h5py.File(path, "r", locking=False) as file:
-            if key not in file:
+            if (stored := file.get(key)) is None:
                 raise lacking
-            limits.check_size(path, file[key].shape, most_axes=3)
-            limits.check_type(path, file[key].dtype)
-            return file[key][()]
+            limits.check_size(path, stored.shape, most_axes=3)
+            limits.check_type(path, stored.dtype)
+            return stored[()]
     with zipfile.ZipFile(path) as archive:
         if f"{key}.npy" not in archive.namelist():
             raise lacking

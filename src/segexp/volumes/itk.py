@@ -1,8 +1,8 @@
 """NRRD and MetaImage, and 3D Slicer's segmentations, through SimpleITK."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from segexp.volumes.volume import LPS_TO_RAS, Source, Volume, axes_of
 SUFFIXES = {".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 
 _NOTE_KEY = "segexp_note"
-_SEGMENT_NAME = re.compile(r"(Segment(\d+))_Name")
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,16 @@ def read_labels(path: Path, wanted: Collection[str] | None = None) -> Volume:
     if not (listed := list(_segments(header))):
         return volume
     layers = volume.array.transpose(0, 3, 2, 1)  # as they lie in memory
-    masks = (
-        (name, value, layers[layer] == value)
-        for name, layer, value in listed
-        if is_wanted(name, wanted)
-    )
-    segments = {value: frozenset([name]) for name, _, value in listed}
-    if len(layers) == 1 and wanted is None and len(set(segments.values())) == len(listed):
-        labels = layers[0]
-    else:
-        labels, segments = flatten(path, layers.shape[1:], masks)
+    present = {value: frozenset([name]) for name, layer, value in listed if layer == 0}
+    labels, others = layers[0], [one for one in listed if one[1] > 0]
+    if wanted is not None:
+        labels, present = np.zeros(labels.shape, np.uint16), {}
+        others = [one for one in listed if is_wanted(one[0], wanted)]
+    if others or labels.dtype != np.uint8:
+        masks = ((name, value, layers[layer] == value) for name, layer, value in others)
+        labels, present = flatten(path, labels.astype(np.uint16, copy=False), masks, present)
     source = replace(volume.source, shape=volume.shape, cropped=True)
-    return replace(volume, array=labels.T[None], segments=segments, source=source)
+    return replace(volume, array=labels.T[None], segments=present, source=source)
 
 
 def write(path: Path, stored: np.ndarray, source: Source, note: str) -> None:
@@ -124,17 +121,18 @@ def _decoded(path: Path, header: Any) -> Volume:
     voxels = np.moveaxis(voxels, -1, 0) if components > 1 else voxels
     array = voxels.reshape(-1, *(*size, 1)[2::-1]).transpose(0, 3, 2, 1)
 
-    count = min(len(size), 3)
-    direction = np.reshape(image.GetDirection(), (len(size), -1))[:count, :count]
-    origin, spacing = image.GetOrigin()[:count], image.GetSpacing()[:count]
+    rank = min(len(size), 3)
+    direction = np.reshape(image.GetDirection(), (len(size), -1))[:rank, :rank]
+    origin, spacing = image.GetOrigin()[:rank], image.GetSpacing()[:rank]
     affine = np.eye(4)
-    affine[:count, :count], affine[:count, 3] = direction * spacing, origin
-    axes = axes_of(path, LPS_TO_RAS @ affine)
-    shape = size[:count] if len(array) == 1 else (*array.shape[1:], len(array))
+    affine[:rank, :rank], affine[:rank, 3] = direction * spacing, origin
+    affine = LPS_TO_RAS @ affine
+    axes = axes_of(path, affine)
+    shape = size[:rank] if len(array) == 1 else (*array.shape[1:], len(array))
     placement = _Placement(origin, spacing, tuple(direction.flat))
     source = Source(path, axes, shape, "itk", header=placement)
     spacing_mm = limits.checked_spacing(path, np.array((*spacing, 1.0)[:3]))
-    return Volume(array, axes, spacing_mm, LPS_TO_RAS @ affine, source)
+    return Volume(array, axes, spacing_mm, affine, source)
 
 
 class _Voxels:
@@ -148,11 +146,12 @@ class _Voxels:
 
 def _segments(header: Any) -> Iterator[tuple[str, int, int]]:
     """Each one's name, layer and value. Before Slicer 4.11, each had a layer to itself."""
-    keys = header.GetMetaDataKeys()
-    matches = filter(None, map(_SEGMENT_NAME.fullmatch, keys))
-    for match in sorted(matches, key=lambda match: int(match[2])):
+    for number in takewhile(lambda n: header.HasMetaDataKey(f"Segment{n}_Name"), count()):
         layer, value = (
-            int(header.GetMetaData(key)) if key in keys else default
-            for key, default in ((f"{match[1]}_Layer", match[2]), (f"{match[1]}_LabelValue", 1))
+            int(header.GetMetaData(key)) if header.HasMetaDataKey(key) else default
+            for key, default in (
+                (f"Segment{number}_Layer", number),
+                (f"Segment{number}_LabelValue", 1),
+            )
         )
-        yield header.GetMetaData(match[0]).strip(), int(layer), value
+        yield header.GetMetaData(f"Segment{number}_Name").strip(), layer, value

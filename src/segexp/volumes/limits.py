@@ -51,6 +51,6 @@ def check_stored(path: Path, shape: Sequence[int], bytes_each: int, most_bytes: 
 
 
 def checked_spacing(path: Path, spacing_mm: np.ndarray) -> tuple[float, ...]:
-    if not np.all(np.isfinite(spacing_mm) & (spacing_mm > 0)):
+    if not all(0 < size < math.inf for size in spacing_mm.tolist()):
         raise UserError(f"{path} has an impossible voxel spacing: {spacing_mm.tolist()}.")
     return tuple(spacing_mm.tolist())

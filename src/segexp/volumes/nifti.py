@@ -56,13 +56,8 @@ def read_labels(path: Path) -> Volume:
 
 
 def write(path: Path, stored: np.ndarray, source: Source, note: str) -> None:
-    header = source.header.header.copy()
-    header.extensions.clear()
-    header.set_data_dtype(stored.dtype)
-    header["cal_min"] = header["cal_max"] = 0
-    header["descrip"] = note
-    # With no affine given, nibabel keeps the header's sform, qform and pixdim as they are.
-    image = type(source.header)(stored, None, header)
+    image = _like(stored, source.header)
+    image.header["descrip"] = note
     with path.open("wb") as file:
         if path.suffix.lower() == ".gz":
             # With no name or time in it, the same result gives the same bytes.
@@ -81,11 +76,25 @@ def placed_volume(path: Path, array: np.ndarray, affine: np.ndarray) -> Volume:
     spacing_mm = limits.checked_spacing(path, nib.affines.voxel_sizes(affine))
     axes = axes_of(path, affine)
     shape = array.shape[1:] if len(array) == 1 else (*array.shape[1:], len(array))
-    image = nib.Nifti1Image(np.broadcast_to(np.uint8(0), shape), affine)
-    image.set_qform(affine, "scanner")
-    image.set_sform(affine, "scanner")
-    image.header.set_xyzt_units("mm")
-    return Volume(array, axes, spacing_mm, affine, Source(path, axes, shape, "nifti", header=image))
+    return Volume(
+        array, axes, spacing_mm, affine, Source(path, axes, shape, "nifti", header=affine)
+    )
+
+
+def _like(stored: np.ndarray, model: Any) -> Any:
+    """An image with the geometry of another, or of an affine."""
+    if isinstance(model, np.ndarray):
+        image = nib.Nifti1Image(stored, model)
+        image.set_qform(model, "scanner")
+        image.set_sform(model, "scanner")
+        image.header.set_xyzt_units("mm")
+        return image
+    header = model.header.copy()
+    header.extensions.clear()
+    header.set_data_dtype(stored.dtype)
+    header["cal_min"] = header["cal_max"] = 0
+    # With no affine given, nibabel keeps the header's sform, qform and pixdim as they are.
+    return type(model)(stored, None, header)
 
 
 def _spacing_mm(path: Path, image: Any) -> tuple[float, ...]:

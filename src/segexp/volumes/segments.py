@@ -1,6 +1,6 @@
 """Named segments, which may overlap, as one label map."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 from pathlib import Path
 
@@ -21,13 +21,18 @@ def is_wanted(name: str, wanted: Collection[str] | None) -> bool:
 
 
 def flatten(
-    path: Path, shape: tuple[int, ...], masks: Iterable[Mask]
+    path: Path,
+    labels: np.ndarray,
+    masks: Iterable[Mask],
+    present: Mapping[int, Segments] | None = None,
 ) -> tuple[np.ndarray, dict[int, Segments]]:
-    """The label map and what its values stand for. Each overlap gets a value of its own."""
-    labels = np.zeros(shape, np.uint16)
-    segments: dict[int, Segments] = {0: frozenset()}
-    values: dict[Segments, int] = {}
-    unused = count(FIRST_UNNUMBERED)
+    """Adds masks to 16-bit `labels`, which hold the segments `present` or are empty.
+
+    Returns them with what their values stand for. Each overlap gets a value of its own.
+    """
+    segments: dict[int, Segments] = {0: frozenset(), **(present or {})}
+    values = {names: value for value, names in segments.items()}
+    unused = (value for value in count(FIRST_UNNUMBERED) if value not in segments)
 
     def value_of(names: Segments, number: int | None = None) -> int:
         if names not in values:
@@ -41,7 +46,7 @@ def flatten(
     for name, number, mask in masks:
         value_of(frozenset([name]), number)
         beneath = labels[mask]
-        table = np.zeros(_MOST_VALUES + 1, np.uint16)
+        table = np.zeros(max(segments) + 1, np.uint16)
         for value in np.flatnonzero(np.bincount(beneath)):
             table[value] = value_of(segments[value] | {name})
         labels[mask] = table[beneath]

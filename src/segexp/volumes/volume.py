@@ -96,6 +96,12 @@ def plane_of(
 
 def axes_of(path: Path, affine: np.ndarray) -> str:
     """The anatomical direction nearest to each of an affine's axes."""
+    steps = affine[:3, :3].T.tolist()
+    nearest = [max(range(3), key=lambda axis: abs(step[axis])) for step in steps]
+    pairs = list(zip(steps, nearest, strict=True))
+    # nibabel's decomposition takes as long as reading a small scan, and only a steep tilt needs it.
+    if len(set(nearest)) == 3 and all(abs(s[axis]) > 0.95 * math.hypot(*s) for s, axis in pairs):
+        return "".join(("LR", "PA", "IS")[axis][step[axis] > 0] for step, axis in pairs)
     codes = orientations.aff2axcodes(affine)
     if None in codes:
         raise UserError(f"{path} has a degenerate affine, so its orientation is unknown.")

@@ -25,6 +25,8 @@ _SAMPLED_VOXELS = 20_000
 
 def whole_ids(volume: Volume) -> Volume:
     path, array = volume.source.path, volume.array
+    if volume.segments:
+        return volume
     if len(array) > 1:
         raise UserError(f"{path} has {len(array)} frames or channels; a label map has one.")
     if array.dtype != np.uint8:
@@ -38,9 +40,7 @@ def whole_ids(volume: Volume) -> Volume:
                 f"{MAX_LABEL_ID}; was this map resampled with interpolation?"
             )
         volume = replace(volume, array=whole.astype(np.min_scalar_type(whole.max()), copy=False))
-    if volume.array.dtype == np.uint8 and not volume.segments:
-        return _without_grey_edges(volume)
-    return volume
+    return _without_grey_edges(volume) if volume.array.dtype == np.uint8 else volume
 
 
 def united(masks: Sequence[Volume]) -> Volume:
@@ -66,7 +66,7 @@ def united(masks: Sequence[Volume]) -> Volume:
         for value, names in mask.segments.items()
         for name in names
     )
-    array, segments = flatten(first.source.path, first.shape, layers)
+    array, segments = flatten(first.source.path, np.zeros(first.shape, np.uint16), layers)
     return replace(first, array=array[None], segments=segments, remarks=remarks)
 
 

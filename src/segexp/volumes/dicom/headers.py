@@ -35,10 +35,6 @@ class Plane:
         normal = np.cross(*self.steps)
         return normal / np.linalg.norm(normal)
 
-    def is_parallel_to(self, other: "Plane") -> bool:
-        """And has pixels of the same size."""
-        return bool(np.abs(self.steps - other.steps).max() < 2e-3 * np.abs(self.steps).max())
-
 
 @dataclass(frozen=True)
 class Header:
@@ -52,6 +48,11 @@ class Header:
     number: int | None  # of the series
     size: tuple[int, int]  # rows and columns
     planes: tuple[Plane, ...]
+
+
+def are_alike(steps: np.ndarray, other: np.ndarray) -> bool:
+    """Whether planes with these steps are parallel, and have pixels of the same size."""
+    return bool(np.abs(steps - other).max() < 2e-3 * np.abs(other).max())
 
 
 def is_dicom(path: Path) -> bool:

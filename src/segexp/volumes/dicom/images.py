@@ -9,7 +9,15 @@ import numpy as np
 
 from segexp.errors import UserError
 from segexp.volumes import limits
-from segexp.volumes.dicom.headers import Plane, decoded, frame_group, kind_of, opened, planes_of
+from segexp.volumes.dicom.headers import (
+    Plane,
+    are_alike,
+    decoded,
+    frame_group,
+    kind_of,
+    opened,
+    planes_of,
+)
 from segexp.volumes.nifti import placed_volume
 from segexp.volumes.pictures import picture_volume
 from segexp.volumes.volume import LPS_TO_RAS, Volume
@@ -48,8 +56,9 @@ def read_series(paths: Sequence[Path]) -> Volume:
         for image, (plane, slice_index, frame) in zip(images, places, strict=False):
             target = array[frame, slice_index]
             target[:] = image
-            if (plane.slope, plane.intercept) != (1, 0):
+            if plane.slope != 1:
                 target *= plane.slope
+            if plane.intercept != 0:
                 target += plane.intercept
     return placed_volume(first, array.transpose(0, 3, 2, 1), LPS_TO_RAS @ affine)
 
@@ -63,7 +72,7 @@ def by_position(planes: Sequence[Plane]) -> list[np.ndarray]:
 
 def _slices_by_frames(path: Path, planes: Sequence[Plane]) -> np.ndarray:
     """Indices into `planes`, (slices, frames)."""
-    if not all(plane.is_parallel_to(planes[0]) for plane in planes):
+    if not are_alike(np.array([plane.steps for plane in planes]), planes[0].steps):
         raise UserError(f"The series of {path} has slices that are not parallel.")
     slices = [sorted(indices, key=lambda i: planes[i].time) for indices in by_position(planes)]
     counts = sorted(set(map(len, slices)))

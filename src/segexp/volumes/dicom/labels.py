@@ -32,7 +32,7 @@ def read_labels(path: Path, like: Volume | None, wanted: Collection[str] | None 
         if dataset.Modality == "SEG":
             return _segmentation(path, dataset, like, to_patient, wanted)
         masks = _structures(path, dataset, like, np.linalg.inv(to_patient), wanted)
-        labels, segments = flatten(path, like.shape[::-1], masks)
+        labels, segments = flatten(path, np.zeros(like.shape[::-1], np.uint16), masks)
     source = replace(like.source, path=path, cropped=False)
     return replace(like, array=labels.T[None], source=source, segments=segments, remarks=())
 
@@ -105,7 +105,7 @@ def _segmentation(
     shape = (int(slices.max()) + 1, dataset.Rows, dataset.Columns)
     limits.check_size(path, shape)
     masks = _segments(dataset, decoded(path, dataset), slices, shape, wanted)
-    labels, segments = flatten(path, shape, masks)
+    labels, segments = flatten(path, np.zeros(shape, np.uint16), masks)
     affine = np.eye(4)
     origin = planes[heights.argmin()].position
     affine[:3] = np.column_stack([*planes[0].steps, normal * gap_mm, origin])

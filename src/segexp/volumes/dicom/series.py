@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from segexp.errors import Problems, UserError, import_extra
-from segexp.volumes.dicom.headers import Header, Plane, is_dicom, read_header
+from segexp.volumes.dicom.headers import Header, Plane, are_alike, is_dicom, read_header
 from segexp.volumes.dicom.images import by_position
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ def _stacks(headers: list[Header]) -> list[Series]:
 
 
 def _are_parallel(first: Header, second: Header) -> bool:
-    return first.size == second.size and first.planes[0].is_parallel_to(second.planes[0])
+    return first.size == second.size and are_alike(first.planes[0].steps, second.planes[0].steps)
 
 
 def _with_cines_joined(scans: list[Series]) -> list[Series]:
