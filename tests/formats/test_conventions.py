@@ -130,8 +130,12 @@ def test_a_jpeg_mask_is_the_mask(quality, mode):
 def test_interpolated_masks_of_several_classes_and_images_are_refused():
     two = np.pad(np.repeat([[120, 255]], 20, 0).repeat(12, 1), 9).astype(np.uint8)
     Image.fromarray(two).resize((151, 133), Image.Resampling.BILINEAR).save("two.png")
-    for path in (Path("two.png"), save_picture("image.png", disc()[0])):
-        with pytest.raises(UserError, match=rf"{path.name} holds \d+ shades.*interpolation"):
+    Image.fromarray(two).resize((84, 76), Image.Resampling.BILINEAR).save("doubled.png")
+    red = Image.fromarray(disc()[1][..., None] * np.uint8([255, 0, 0]))
+    red.resize((96, 80), Image.Resampling.BILINEAR).save("red.png")
+    others = save_picture("image.png", disc()[0]), save_picture("two.jpg", two)
+    for path in (*map(Path, ("two.png", "doubled.png", "red.png")), *others):
+        with pytest.raises(UserError, match=rf"{path.name} holds \d+ (shades|col).*interpolation"):
             read_labels(path)
 
 
@@ -141,7 +145,8 @@ def test_real_classes_with_high_ids_are_left_alone():
     specks[::6, ::6].flat[:250] = range(6, 256)
     tiles = rng.choice([0, 60, 120, 180, 255], (8, 8)).astype(np.uint8).repeat(3, 0).repeat(3, 1)
     outlined = ndimage.binary_dilation(disc()[1]) * np.uint8(128) + disc()[1] * np.uint8(127)
-    for labels in (specks, tiles, outlined):
+    scribbles = np.where((specks > 0) & (specks < 40), specks, 255).astype(np.uint8)
+    for labels in (specks, tiles, outlined, scribbles):
         np.testing.assert_array_equal(
             read_labels(save_picture("a.png", labels)).array[0, 0], labels
         )

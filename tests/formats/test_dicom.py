@@ -20,6 +20,7 @@ from formats.generated_files import (
     rtstruct,
     save_dicom,
     save_itk,
+    save_picture,
     series,
 )
 from matplotlib.path import Path as Polygon
@@ -177,6 +178,17 @@ def test_a_radiograph_is_a_picture_with_bone_bright():
     (found,) = find_scans(Path("in"), 1, Path("out"), [])
     assert found.file_name == "IM0.png"
     np.testing.assert_array_equal(read_image(found.files).array[0, 0], pixels)
+
+
+def test_single_slices_pair_with_masks_drawn_as_pictures():
+    for seed in range(5):
+        pixels, mask = disc(seed)
+        (path,) = save_dicom("images", series(pixels.T[..., None], AFFINE, PatientID=f"{seed}"))
+        path.rename(f"images/c{seed}.dcm")
+        save_picture(f"masks/c{seed}.png", mask)
+    labels = all_labels(opened("."))["c3"].sliced("coarsest")
+    np.testing.assert_array_equal(labels.array[0, 0] > 0, disc(3)[1])
+    assert labels.spacing_mm == (6, 1.5, 1.5)
 
 
 def test_contours_are_filled_as_matplotlib_finds_their_insides():

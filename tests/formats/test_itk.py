@@ -78,6 +78,14 @@ def test_cut_and_absurd_files_are_refused_by_name(name):
             read_image([Path(name)])
 
 
+def test_a_bare_array_in_nrrd_has_no_geometry():
+    header = b"NRRD0004\ntype: uint8\ndimension: 3\nsizes: 4 3 2\nencoding: raw\n\n"
+    Path("a.nrrd").write_bytes(header + bytes(range(24)))
+    volume = read_image([Path("a.nrrd")]).sliced("coarsest")
+    assert not volume.has_geometry
+    np.testing.assert_array_equal(volume.array[0], np.arange(24).reshape(2, 3, 4))
+
+
 def test_a_change_to_detached_voxels_is_noticed():
     before = file_stamps([save_itk("a.mhd", scan()[0], AFFINE)])
     Path("a.raw").write_bytes(scan(1)[0].tobytes() + b" ")

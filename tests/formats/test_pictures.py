@@ -127,10 +127,12 @@ def test_every_layout_gives_the_same_dataset(tmp_path, image, mask, options):
     assert (usual.plan.classes, usual.plan.context) == ({255: "class_255"}, 0)
 
 
-def test_a_test_folder_is_held_out(tmp_path):
-    write_pictures(tmp_path / "train")
-    save_picture(tmp_path / "test/images/c0.png", disc(9)[0])
-    save_picture(tmp_path / "test/masks/c0.png", disc(9)[1])
+@pytest.mark.parametrize("place", ["{side}/{role}", "{role}/{side}"])
+def test_a_test_folder_is_held_out(tmp_path, place):
+    for side, count in (("train", 5), ("test", 1)):
+        for seed in range(count):
+            for role, pixels in zip(("images", "masks"), disc(seed + count), strict=True):
+                save_picture(tmp_path / place.format(side=side, role=role) / f"c{seed}.png", pixels)
     assert opened(tmp_path).split.patients["test"] == ["test/c0"]
 
 

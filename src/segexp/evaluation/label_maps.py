@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from segexp.data.conventions.dataset_json import DatasetJson
+from segexp.data.conventions.edges import WHITE
 from segexp.data.conventions.legend import OVERLAP, Legend, make_legend, segment_names
-from segexp.data.conventions.masks import WHITE, check_binary_conventions
+from segexp.data.conventions.masks import check_binary_conventions
 from segexp.data.labels import LabelScheme
 from segexp.data.scans import class_indices, in_threads, one_ahead, read_labels
 from segexp.data.splits import listing

@@ -1,5 +1,7 @@
 """NRRD and MetaImage, and 3D Slicer's segmentations, through SimpleITK."""
 
+import os
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
@@ -17,6 +19,8 @@ from segexp.volumes.volume import LPS_TO_RAS, Source, Volume, axes_of
 SUFFIXES = {".nrrd": ".nrrd", ".nhdr": ".nrrd", ".mha": ".mha", ".mhd": ".mha"}
 
 _NOTE_KEY = "segexp_note"
+_DATA_FILE = re.compile(rb"^(?:ElementDataFile *=|data ?file:)(.+)", re.MULTILINE)
+_MOST_HEADER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,13 @@ def has_segments(path: Path) -> bool:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The files in which a detached header's voxels lie, by their usual names."""
+    """The file in which a detached header's voxels lie. SimpleITK does not tell."""
     if path.suffix.lower() not in (".mhd", ".nhdr"):
         return []
-    beside = (path.with_suffix(suffix) for suffix in (".raw", ".zraw", ".raw.gz", ".img", ".dat"))
-    return [file for file in beside if file.is_file()]
+    with limits.naming_failures(path), path.open("rb") as header:
+        names = _DATA_FILE.findall(header.read(_MOST_HEADER_BYTES))
+    files = (path.parent / os.fsdecode(name.strip()) for name in names)
+    return [file for file in files if file.is_file()]
 
 
 def _image_io(path: Path) -> str:
@@ -132,6 +138,9 @@ def _decoded(path: Path, header: Any) -> Volume:
     placement = _Placement(origin, spacing, tuple(direction.flat))
     source = Source(path, axes, shape, "itk", header=placement)
     spacing_mm = limits.checked_spacing(path, np.array((*spacing, 1.0)[:3]))
+    if _image_io(path) == "NrrdImageIO" and not header.HasMetaDataKey("NRRD_space"):
+        # A bare array, for which ITK makes up a place, and a spacing of 1 if it has none.
+        return Volume(array, axes, None if set(spacing) == {1} else spacing_mm, None, source)
     return Volume(array, axes, spacing_mm, affine, source)
 
 

@@ -49,7 +49,8 @@ def find(
     """What a file, a folder or a pattern holds. Any file of a DICOM series stands for it all."""
     try:
         if is_pattern(source):
-            return find_matching(Path(), str(source), problems)
+            scans = find_matching(Path(), str(source), problems)
+            return [s for s in scans if not (ignored and _is_inside(s.files[0], ignored))]
         if source.is_file():
             return [_scan_of_file(source, problems)]
         seen = {ignored.resolve()} if ignored else set()
@@ -159,13 +160,14 @@ def _dicom_scans(paths: Sequence[Path], root: Path, problems: list[str]) -> list
     for series in found:
         folder, first = series.folder, series.first
         name = folder.absolute().resolve().name if folder == root else folder.name
-        if first.kind == "picture":
+        is_one_file = len(series.headers) == 1 and (neighbours[folder] > 1 or not series.planes)
+        if is_one_file:
             name = file_stem(first.path)
         elif neighbours[folder] > 1:
             name = f"{name}_series{first.number or 0}"
         repeats[folder, name] += 1
         name += f"_{repeats[folder, name]}" * (repeats[folder, name] > 1)
-        place = folder if folder == root or first.kind == "picture" else folder.parent
+        place = folder if folder == root or is_one_file else folder.parent
         scan = Scan(_normal(name), tuple(one.path for one in series.headers), place, dicom=series)
         scans.append(scan)
         if series.labels:
@@ -173,6 +175,10 @@ def _dicom_scans(paths: Sequence[Path], root: Path, problems: list[str]) -> list
     return scans + [
         Scan(_normal(file_stem(h.path)), (h.path,), h.path.parent, True, stray=h) for h in strays
     ]
+
+
+def _is_inside(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
 
 
 def _joined(parts: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Pairing a dataset's images with their labels, in the usual layouts or by two patterns."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +23,10 @@ class Labelled:
     name: str
     image: Scan  # with the files of all its channels
     labels: tuple[Path, ...]
-    held_out: bool = False
+
+    def is_held_out(self, root: Path) -> bool:
+        folders = Path(os.path.relpath(self.image.files[0], root)).parts[:-1]
+        return any(map(names.TEST_FOLDER.fullmatch, folders))
 
 
 def by_layout(root: Path, file_ending: str, problems: list[str]) -> list[Labelled]:
@@ -42,8 +46,7 @@ def by_layout(root: Path, file_ending: str, problems: list[str]) -> list[Labelle
 
     folders = names.folder_pairs(root)
     if training := folders.get("tr") or folders.get(""):
-        testing = in_folders(*folders["ts"]) if "ts" in folders else []
-        return in_folders(*training) + [replace(case, held_out=True) for case in testing]
+        return in_folders(*training) + (in_folders(*folders["ts"]) if "ts" in folders else [])
     scans = named(scans_in(root, everywhere=True), root)
     images, labels = ([scan for scan in scans if scan.is_labels == side] for side in (False, True))
     if not (images and labels):
@@ -53,8 +56,7 @@ def by_layout(root: Path, file_ending: str, problems: list[str]) -> list[Labelle
             "data.images='scans/*.tif' data.labels='drawn/*_manual.gif'."
         )
     images = [scan for scan in images if not names.is_whole_cine(scan.name)]
-    cases = _paired(images, _named_after_lone_images(images, labels), "", "", problems)
-    return [replace(case, held_out=_is_test(case.image, root)) for case in cases]
+    return _paired(images, _named_after_lone_images(images, labels), "", "", problems)
 
 
 def by_patterns(root: Path, images: str, labels: str, problems: list[str]) -> list[Labelled]:
@@ -67,13 +69,7 @@ def by_patterns(root: Path, images: str, labels: str, problems: list[str]) -> li
             raise UserError(f"data.{option}={pattern} matches no {option} in {root}.")
     if len(ours) == len(theirs) == 1:
         theirs = [replace(theirs[0], name=ours[0].name)]
-    cases = _paired(ours, theirs, f"among {images}", f"among {labels}", problems)
-    return [replace(case, held_out=_is_test(case.image, root)) for case in cases]
-
-
-def _is_test(image: Scan, root: Path) -> bool:
-    parts = image.files[0].relative_to(root).parts if image.files[0].is_relative_to(root) else ()
-    return any(map(names.TEST_FOLDER.fullmatch, parts[:-1]))
+    return _paired(ours, theirs, f"among {images}", f"among {labels}", problems)
 
 
 def _named_after_lone_images(images: Sequence[Scan], labels: Sequence[Scan]) -> list[Scan]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segexp.data.conventions.masks import WHITE
+from segexp.data.conventions.edges import WHITE
 from segexp.data.labels import MAX_CLASSES
 from segexp.errors import UserError, unknown_name
 from segexp.volumes.pictures import colour_name

@@ -1,27 +1,25 @@
 """Any folder of images and labels: nnU-Net's, the Decathlon's, pictures, or a DICOM export."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from segexp.data.conventions import layouts, names
 from segexp.data.conventions.dataset_json import DatasetJson, read_dataset_json
+from segexp.data.conventions.edges import WHITE
 from segexp.data.conventions.legend import Legend, grey_segments, make_legend
-from segexp.data.conventions.masks import WHITE, check_binary_conventions
+from segexp.data.conventions.masks import check_binary_conventions
 from segexp.data.readers.base import Case, Reader
 from segexp.data.scans import file_stamps, in_threads, read_image, read_labels
-from segexp.data.survey import Survey, cache_folder, data_code_digest
+from segexp.data.survey import Survey, data_code_digest, remembered
 from segexp.errors import UserError
-from segexp.files import digest, replacing
+from segexp.files import digest
 from segexp.volumes import pictures
 from segexp.volumes.formats import is_picture, may_name_segments, volume_name
 from segexp.volumes.volume import Segments, Volume
-
-log = logging.getLogger(__name__)
 
 
 class _Contents(BaseModel):
@@ -36,13 +34,13 @@ class Folder(Reader):
     picture_channels = 1  # grey and RGB pictures are all read as one or the other
 
     def find_cases(self) -> list[Case]:
-        spec, declared = self.spec, DatasetJson()
+        spec, root, declared = self.spec, self.root, DatasetJson()
         with self.noting_problems():
-            declared = read_dataset_json(self.root)
+            declared = read_dataset_json(root)
         if spec.images and spec.labels:
-            found = layouts.by_patterns(self.root, spec.images, spec.labels, self.problems)
+            found = layouts.by_patterns(root, spec.images, spec.labels, self.problems)
         else:
-            found = layouts.by_layout(self.root, declared.file_ending, self.problems)
+            found = layouts.by_layout(root, declared.file_ending, self.problems)
         patients = self._patients(found)
         phases = names.phases_of(patients)
         cases = [
@@ -51,7 +49,7 @@ class Folder(Reader):
                 patients[one.name],
                 one.image.files,
                 one.labels[0],
-                held_out=one.held_out,
+                held_out=one.is_held_out(root),
                 phase=phases.get(one.name),
                 more_labels=one.labels[1:],
             )
@@ -59,7 +57,7 @@ class Folder(Reader):
         ]
         with self.noting_problems():
             self.legend = self._legend(cases, declared)
-        self.name = declared.name or self.root.resolve().name
+        self.name = declared.name or root.resolve().name
         self.modalities = declared.channels or None
         self.label_names = self.legend.names or declared.label_names or None
         self.regions = declared.regions or self.legend.regions
@@ -94,7 +92,7 @@ class Folder(Reader):
                 if (first := first_named.setdefault(identity, one.name)) != one.name:
                     patients |= {name: patients[first] for name, p in patients.items() if p == own}
         if len(first_named) == 1 < len(found):
-            log.warning(
+            self.notes.append(
                 "By their DICOM headers, all scans show one patient. If an anonymiser did that, "
                 "say who is who with data.patient_pattern."
             )
@@ -131,21 +129,20 @@ class Folder(Reader):
     def _contents(self, case: Case) -> _Contents:
         """Remembered until the files change. Their faults are reported when they are surveyed."""
         files = (case.label, *case.more_labels)
-        with suppress(UserError):
-            if not any(map(may_name_segments, files)):
-                return _Contents()
-            key = digest("contents", file_stamps([*case.images, *files]), data_code_digest(self))
-            path = cache_folder() / "surveys" / f"{key}.json"
-            with suppress(OSError, ValidationError):
-                return _Contents.model_validate_json(path.read_bytes())
+
+        def look() -> _Contents:
             needs_grid = case.more_labels or not volume_name(case.label)
             like = read_image(case.images) if needs_grid else None
             labels = read_labels(case.label, like=like, more=case.more_labels)
             greys = grey_segments(labels) if is_picture(case.label) else {}
-            contents = _Contents(segments=labels.segments, greys=greys)
-            with replacing(path, durable=False) as scratch:
-                scratch.write_text(contents.model_dump_json(), encoding="utf-8")
-            return contents
+            return _Contents(segments=dict(labels.segments), greys=greys)
+
+        with suppress(UserError):
+            if any(map(may_name_segments, files)):
+                stamps = file_stamps([*case.images, *files])
+                return remembered(
+                    digest("contents", stamps, data_code_digest(self)), _Contents, look
+                )
         return _Contents()
 
 

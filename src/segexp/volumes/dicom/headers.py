@@ -120,6 +120,12 @@ def frame_count(dataset: Any) -> int:
     return int(dataset.get("NumberOfFrames") or 1)
 
 
+def stored_type(dataset: Any) -> str:
+    if "PixelData" not in dataset:  # it has floats instead
+        return "f4"
+    return f"{'i' if dataset.PixelRepresentation else 'u'}{max(dataset.BitsAllocated // 8, 1)}"
+
+
 def planes_of(dataset: Any) -> tuple[Plane, ...]:
     """One, or one for each frame of an enhanced file."""
     if "PerFrameFunctionalGroupsSequence" not in dataset:

@@ -17,6 +17,7 @@ from segexp.volumes.dicom.headers import (
     kind_of,
     opened,
     planes_of,
+    stored_type,
 )
 from segexp.volumes.nifti import placed_volume
 from segexp.volumes.pictures import picture_volume
@@ -28,7 +29,8 @@ _GAP_TOLERANCE = 0.1  # of a gap; scanners round positions
 
 def read_series(paths: Sequence[Path]) -> Volume:
     """`paths` are the files of one scan, in any order. Frames of a cine come first in the array."""
-    datasets, planes = {}, []
+    datasets, stored_types = {}, set()
+    planes: list[Plane] = []
     for path in paths:
         with opened(path) as dataset:
             kind = kind_of(dataset)
@@ -40,6 +42,7 @@ def read_series(paths: Sequence[Path]) -> Volume:
             planes += own
             datasets[path] = dataset, len(own)
             size = dataset.Rows, dataset.Columns
+            stored_types.add(stored_type(dataset))
         limits.check_size(path, (len(planes), *size))
 
     first, (dataset, _) = next(iter(datasets.items()))
@@ -47,7 +50,9 @@ def read_series(paths: Sequence[Path]) -> Volume:
     with limits.naming_failures(first, quote_cause=False):
         affine = _affine(first, [planes[index] for index in grid[:, 0]], _thickness_mm(dataset))
     places = iter(zip(planes, *np.unravel_index(grid.argsort(axis=None), grid.shape), strict=True))
-    array = np.empty((*grid.T.shape, *size), np.float32)
+    is_rescaled = any((plane.slope, plane.intercept) != (1, 0) for plane in planes)
+    dtype = np.float32 if is_rescaled else np.result_type(*stored_types)
+    array = np.empty((*grid.T.shape, *size), dtype)
     for path in list(datasets):
         dataset, count = datasets.pop(path)  # so that its bytes are freed as the array fills
         images = decoded(path, dataset)

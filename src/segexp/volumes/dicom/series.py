@@ -58,7 +58,7 @@ def find_series(paths: Iterable[Path], problems: list[str]) -> tuple[list[Series
             more = f" and {len(unplaced) - 1} like it" * (len(unplaced) > 1)
             log.warning("Left out %s%s: no slice of a scan, nor one picture.", unplaced[0], more)
 
-    series = _grouped(kinds["slices"], lambda header: (header.patient, header.series))
+    series = _grouped(kinds["slices"], lambda one: (one.patient, one.series, one.number))
     scans = [scan for files in series.values() for copy in _copies(files) for scan in _stacks(copy)]
     scans = _with_cines_joined(scans) + [Series([header]) for header in kinds["picture"]]
     strays = []
