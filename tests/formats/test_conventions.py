@@ -16,7 +16,7 @@ from segexp.cli.compose import configure
 from segexp.data.conventions.names import patients_of, phases_of
 from segexp.data.scans import read_image, read_labels
 from segexp.errors import UserError
-from segexp.studies.grid import read_sweep
+from segexp.studies.sweep_files import read_sweep
 from segexp.typed_files import read_json, read_yaml
 from segexp.volumes.formats import read_volume, write_volume
 

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from segexp.data.conventions.masks import MAX_LABEL_ID as MAX_LABEL_ID
 from segexp.data.conventions.masks import united, whole_ids
 from segexp.data.labels import LabelScheme
 from segexp.errors import UserError

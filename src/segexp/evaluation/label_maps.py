@@ -17,7 +17,6 @@ from segexp.data.scans import class_indices, in_threads, one_ahead, read_labels
 from segexp.data.splits import listing
 from segexp.errors import Problems, UserError
 from segexp.evaluation.references import cases_of, declared_beside
-from segexp.evaluation.references import parse_classes as parse_classes
 from segexp.evaluation.scorecard import Scorecard
 from segexp.inference.listing import Pair
 from segexp.metrics.inputs import label_ids
@@ -66,7 +65,7 @@ def score_label_maps(
     elif renumbering := _match_classes(predicted, scheme.classes):
         scheme = _narrowed(scheme, list(renumbering.values()))
     elif segmenter and not given:
-        scheme = LabelScheme(predicted, getattr(segmenter, "regions", {}), scheme.ignore)
+        scheme = LabelScheme(predicted, segmenter.regions, scheme.ignore)
     if only_class := _only_class(scheme, preds, truths):
         legend = replace(legend, only_class=only_class)
         scheme = scheme if scheme.classes else LabelScheme({only_class: str(only_class)})
@@ -223,9 +222,3 @@ def _read_pair(pair: Pair, by_index: bool) -> tuple[Volume, Volume]:
         if by_index or pred.source.shape != truth.source.shape:
             raise
         raise UserError(f"{error} If only the header is wrong, add by_index=true.") from None
-
-
-def __getattr__(name: str) -> object:
-    from segexp.evaluation import pairwise
-
-    return getattr(pairwise, name)

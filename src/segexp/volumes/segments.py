@@ -47,7 +47,7 @@ def flatten(
         value_of(frozenset([name]), number)
         beneath = labels[mask]
         table = np.zeros(max(segments) + 1, np.uint16)
-        for value in np.flatnonzero(np.bincount(beneath)):
+        for value in np.flatnonzero(np.bincount(beneath)).tolist():
             table[value] = value_of(segments[value] | {name})
         labels[mask] = table[beneath]
     del segments[0]

@@ -61,7 +61,7 @@ def find_series(paths: Iterable[Path], problems: list[str]) -> tuple[list[Series
     series = _grouped(kinds["slices"], lambda one: (one.patient, one.series, one.number))
     scans = [scan for files in series.values() for copy in _copies(files) for scan in _stacks(copy)]
     scans = _with_cines_joined(scans) + [Series([header]) for header in kinds["picture"]]
-    strays = []
+    strays: list[Header] = []
     for labels in kinds["labels"]:
         scan = scan_under(labels, scans)
         (scan.labels if scan else strays).append(labels)
