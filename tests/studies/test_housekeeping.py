@@ -306,7 +306,7 @@ def test_beside_a_real_study_and_after_it_is_killed(
 
 
 @pytest.mark.skipif(os.environ.get("SEGEXP_TEST_SLURM") != "1", reason="SEGEXP_TEST_SLURM is not 1")
-def test_on_slurm_after_the_command_and_then_its_jobs_are_killed(
+def test_on_slurm_after_the_command_and_then_its_jobs_are_ended(
     slow_study, rows, shown, wait_until
 ):
     one_at_a_time = ("hydra.launcher.array_parallelism=1", "hydra.launcher.timeout_min=20")
@@ -319,7 +319,6 @@ def test_on_slurm_after_the_command_and_then_its_jobs_are_killed(
         assert running.startswith("running") and queued.startswith("queued")
         assert "Nothing to remove" in shown(clean, "remove=true")
     finally:
-        subprocess.run(["scancel", jobs[1]], check=True)
-        subprocess.run(["scancel", "--signal=KILL", "--full", jobs[0]], check=True)
+        subprocess.run(["scancel", *reversed(jobs)], check=True)
     wait_until(lambda: time.sleep(0.2) or not job_states().keys() & set(jobs))
-    assert [line.split()[0] for line in rows().values()] == ["failed", "failed"]
+    assert [line.split()[0] for line in rows().values()] == ["stopped", "failed"]
