@@ -286,6 +286,15 @@ def test_a_cine_with_no_heart_has_no_ejection_fraction(segment, capsys):
     assert json.loads(Path("out/blank_function.json").read_text())["lv_ef_percent"] is None
 
 
+def test_a_ventricle_that_is_missed_in_one_frame_gets_no_ejection_fraction():
+    volumes = {"lv_ml": (100.0, 0.0, 40.0), "rv_ml": (120.0, 90.0, 60.0)}
+    frames = [{name: volumes[name][frame] for name in volumes} for frame in range(3)]
+    predictions.write_cine(Path("cine"), frames, "")
+    function = json.loads(Path("cine_function.json").read_text())
+    assert (function["lv_ef_percent"], function["rv_ef_percent"]) == (None, 50)
+    assert (function["ed_frame"], function["es_frame"]) == (1, 3)
+
+
 def test_every_output_of_a_synthetic_run_says_so(segment, altered_run, scan, stored, capsys):
     write_cine(scan, stored)
     run = altered_run(plan={"synthetic": True})

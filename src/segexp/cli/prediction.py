@@ -1,7 +1,6 @@
 """`predict`: reading, segmenting and writing overlap, and one bad file stops no other."""
 
 import logging
-import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -191,16 +190,20 @@ class _Writer:
 
         spacing_mm = prediction.frames[0].spacing_mm
         frames = [measure_frame(labels, spacing_mm, classes) for labels in prediction.indices]
-        if not all(frame[f"{side}_ml"] for frame in frames for side in sides):
-            log.warning("%s: a ventricle was missed in some frames. Distrust its EF.", scan.name)
         function = write_cine(draft / scan.name, frames, caveat)
-        fractions = [
-            f", {side.upper()} EF {percent:.1f}%"
-            for side in sides
-            if not math.isnan(percent := function[f"{side}_ef_percent"])
-        ]
-        phases = "ED at frame {ed_frame}, ES at frame {es_frame}".format(**function)
-        return f": {phases}{''.join(fractions)}"
+        remarks = []
+        if function["ed_frame"]:
+            remarks.append("ED at frame {ed_frame}, ES at frame {es_frame}".format(**function))
+        for side in sides:
+            if (percent := function[f"{side}_ef_percent"]) is None:
+                log.warning(
+                    "%s: the %s was missed in some frames, so it has no EF.",
+                    scan.name,
+                    side.upper(),
+                )
+            else:
+                remarks.append(f"{side.upper()} EF {percent:.1f}%")
+        return f": {', '.join(remarks)}" if remarks else ""
 
 
 def _uncertainty_file(scan: Scan) -> str:

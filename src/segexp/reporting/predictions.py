@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from segexp.files import write_text
-from segexp.metrics.cardiac import Measures, cine_phases, ventricular_function
+from segexp.metrics.cardiac import VENTRICLES, Measures, cine_phases, ventricular_function
 from segexp.records.tables import write_table
 from segexp.reporting.plots.colours import CLASS_COLOURS
 from segexp.reporting.plots.overlays import around_structures, overlay, save_image, sheet
@@ -57,21 +57,31 @@ def draw_overlay(
     save_image(sheet(rows, title, names), path)
 
 
-def write_cine(stem: Path, frames: Sequence[Measures], note: str) -> dict[str, float]:
-    """`STEM_volumes.csv`, its plot and `STEM_function.json`. A `note` marks them as synthetic."""
+def write_cine(stem: Path, frames: Sequence[Measures], note: str) -> dict[str, float | None]:
+    """`STEM_volumes.csv`, its plot and `STEM_function.json`. A `note` marks them as synthetic.
+
+    A ventricle that is missing from a frame would seem to eject all its blood, so it gets no
+    measures and no curve, and has no say in which frames are ED and ES.
+    """
     from segexp.reporting.plots.cardiac import volume_curve
     from segexp.reporting.plots.style import save_figure
 
-    ed, es = cine_phases(frames)
-    function = {"ed_frame": ed + 1, "es_frame": es + 1}
-    measures = function | ventricular_function(frames[ed], frames[es])
     marks = {"synthetic": True} if note else {}
     rows = [{"frame": number, **frame, **marks} for number, frame in enumerate(frames, start=1)]
     write_table(Path(f"{stem}_volumes.csv"), rows)
-    save_figure(volume_curve(frames, note), Path(f"{stem}_volumes"), ("png",))
-    record = {name: None if math.isnan(value) else value for name, value in measures.items()}
-    write_text(Path(f"{stem}_function.json"), json.dumps(record | marks, indent=2) + "\n")
-    return measures
+    volumes = [name for side in VENTRICLES if (name := f"{side}_ml") in frames[0]]
+    missed = [name for name in volumes if not all(frame[name] for frame in frames)]
+    names = ["ed_frame", "es_frame", *ventricular_function(frames[0], frames[0])]
+    function: dict[str, float | None] = dict.fromkeys(names)
+    if missed != volumes:
+        sound = [{k: value for k, value in frame.items() if k not in missed} for frame in frames]
+        ed, es = cine_phases(sound)
+        measures = ventricular_function(sound[ed], sound[es])
+        function |= {"ed_frame": ed + 1, "es_frame": es + 1}
+        function |= {name: value for name, value in measures.items() if not math.isnan(value)}
+        save_figure(volume_curve(sound, note), Path(f"{stem}_volumes"), ("png",))
+    write_text(Path(f"{stem}_function.json"), json.dumps(function | marks, indent=2) + "\n")
+    return function
 
 
 def _picture(frame: Volume, index: int) -> np.ndarray:
