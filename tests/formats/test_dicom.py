@@ -250,6 +250,16 @@ def test_scans_of_one_patient_by_their_headers_stay_together(tmp_path):
     assert patients[0] == patients[3]
 
 
+def test_contours_go_to_the_series_they_name_whatever_they_are_called():
+    for name, other, boxes in (("a", "b", [TUMOUR]), ("b", "a", [BODY])):
+        slices = series(IMAGE, AFFINE)
+        save_dicom(f"images/{name}", slices)
+        (path,) = save_dicom("labels", [rtstruct(slices, AFFINE, {"GTV": boxes})])
+        path.rename(f"labels/{other}.dcm")
+    labels = all_labels(opened(".", split="overfit"))
+    np.testing.assert_array_equal(labels["a"].array[0], box(TUMOUR))
+
+
 def test_an_export_goes_through_every_verb_and_nothing_names_the_patient(
     tmp_path, monkeypatch, capfd, recwarn
 ):

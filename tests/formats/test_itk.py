@@ -130,6 +130,27 @@ def test_segments_are_matched_by_name_across_files(tmp_path):
     assert "c0.seg.nrrd holds 'heart', which is no declared class" in refusal(tmp_path)
 
 
+def test_a_description_can_unite_segments_under_one_name(tmp_path):
+    root = write_segmented(tmp_path / "truth", with_ball=True)
+    describe(root, labels={"lesion": ["LUNG", "ball"], "heart": 1})
+    dataset = opened(root)
+    assert (dataset.plan.classes, dataset.plan.regions) == ({1: "heart", 2: "lesion"}, {})
+    for name, labels in all_labels(dataset).items():
+        np.testing.assert_array_equal(labels.array[0], HEART + 2 * (LUNG | BALL))
+        save(Path(f"pred/{name}.nii"), LUNG | BALL)
+    save_run_record("pred", {1: "lesion"})
+    assert evaluated()[["class", "dice"]].to_numpy().tolist() == [["lesion", 1]] * 5
+
+
+def test_numbered_maps_among_named_ones_need_a_description(tmp_path):
+    (write_segmented(tmp_path, with_ball=False) / "c0.seg.nrrd").unlink()
+    save(tmp_path / "c0_seg.nii", LUNG + 2 * HEART)
+    assert "c0_seg.nii numbers its classes" in refusal(tmp_path)
+    describe(tmp_path, labels={"lung": 1, "heart": 2})
+    for labels in all_labels(opened(tmp_path)).values():
+        np.testing.assert_array_equal(labels.array[0], LUNG + 2 * HEART)
+
+
 def test_overlapping_segments_are_regions_that_stay_whole(tmp_path):
     dataset = opened(write_segmented(tmp_path, with_ball=True))
     labels, regions = all_labels(dataset)["c1"].array[0], dataset.plan.regions

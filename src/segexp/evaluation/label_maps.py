@@ -52,20 +52,11 @@ def score_label_maps(
     """`given` names the references' ids, and `segmenter` is the run that made the predictions."""
     preds, truths = _look_inside(pairs, by_index)
     declared = DatasetJson(label_names=given) if given else declared_beside(pairs[0].truth)
-    ignore = ignore_label or declared.ignore_label
-    scheme = LabelScheme.declared(declared.label_names, declared.regions, ignore)
-    predicted = segmenter.classes if segmenter else {}
-    run_segments = _as_segments(predicted, truths.segments)
+    declared = replace(declared, ignore_label=ignore_label or declared.ignore_label)
+    predicted = LabelScheme(segmenter.classes, segmenter.regions) if segmenter else LabelScheme({})
+    run_segments = _as_segments(predicted.classes, truths.segments, declared.aliases)
     legend = _legend(preds, truths, run_segments, declared, is_choice=bool(given))
-    renumbering = None
-    if legend.names:
-        scheme = LabelScheme.declared(legend.names, legend.regions, scheme.ignore)
-        if legend.segments:
-            scheme = scheme.select(legend.segments)
-    elif renumbering := _match_classes(predicted, scheme.classes):
-        scheme = _narrowed(scheme, list(renumbering.values()))
-    elif segmenter and not given:
-        scheme = LabelScheme(predicted, segmenter.regions, scheme.ignore)
+    scheme, renumbering = _scheme(legend, declared, predicted, is_choice=bool(given))
     if only_class := _only_class(scheme, preds, truths):
         legend = replace(legend, only_class=only_class)
         scheme = scheme if scheme.classes else LabelScheme({only_class: str(only_class)})
@@ -79,7 +70,7 @@ def score_label_maps(
     for case, reading in zip(cases_of(pairs), readings, strict=True):
         pred, truth = reading.result()
         pred = legend.applied(replace(pred, segments=pred.segments or run_segments))
-        arrays = _renumbered(pred.array[0], renumbering or {}), legend.applied(truth).array[0]
+        arrays = _renumbered(pred.array[0], renumbering), legend.applied(truth).array[0]
         card.pictures = truth.is_picture
         card.add(case, *arrays, truth.spacing_mm)
         for protocol in protocols:
@@ -90,9 +81,10 @@ def score_label_maps(
 def read_reference(path: Path, like: Volume, classes: Mapping[int, str]) -> np.ndarray:
     """Any label map on `like`'s grid, under the ids of `classes` where its segments have names."""
     labels = read_labels(path, like=like)
-    names = segment_names([labels.segments])
+    aliases = declared_beside(path).aliases if labels.segments else {}
+    names = segment_names([labels.segments], aliases)
     chosen = [name for name in classes.values() if name.casefold() in names]
-    legend = make_legend({path: labels.segments}, classes, chosen)
+    legend = make_legend({path: labels.segments}, classes, chosen, aliases)
     if list(classes) in ([1], [WHITE]):
         legend = replace(legend, only_class=next(iter(classes)))
     return legend.applied(labels).array[0]
@@ -123,11 +115,14 @@ def _look_inside(pairs: Sequence[Pair], by_index: bool) -> tuple[_Side, _Side]:
 
 
 def _as_segments(
-    classes: Mapping[int, str], references: Mapping[Path, Mapping[int, Segments]]
+    classes: Mapping[int, str],
+    references: Mapping[Path, Mapping[int, Segments]],
+    aliases: Mapping[str, str],
 ) -> dict[int, Segments]:
     """A run's classes, if it trained on segments that are named like the references'."""
     segments = {label: frozenset(name.split(OVERLAP)) for label, name in classes.items()}
-    return segments if segment_names([segments]) & segment_names(references.values()) else {}
+    shared = segment_names([segments]) & segment_names(references.values(), aliases)
+    return segments if shared else {}
 
 
 def _legend(
@@ -140,11 +135,10 @@ def _legend(
     ours = {path: own or run_segments for path, own in preds.segments.items()}
     files = dict(sorted(truths.segments.items())) | dict(sorted(ours.items()))
     chosen = [name for names in run_segments.values() if len(names) == 1 for name in names]
-    if is_choice and segment_names(files.values()) & {
-        *map(str.casefold, declared.label_names.values())
-    }:
+    declared_names = {name.casefold() for name in declared.label_names.values()}
+    if is_choice and declared_names & segment_names(files.values()):
         chosen = list(declared.label_names.values())
-    legend = make_legend(files, declared.label_names, chosen, declared.colours)
+    legend = make_legend(files, declared.label_names, chosen, declared.aliases)
     ids = preds.ids | truths.ids
     unnamed = [path for path, segments in files.items() if ids[path] and not segments]
     if unnamed and legend.is_arbitrary and not all(ids[path] == {WHITE} for path in unnamed):
@@ -153,6 +147,21 @@ def _legend(
             f"which: classes=[{','.join(legend.regions or legend.names.values())}] for 1, 2, ..."
         )
     return legend
+
+
+def _scheme(
+    legend: Legend, declared: DatasetJson, predicted: LabelScheme, is_choice: bool
+) -> tuple[LabelScheme, Mapping[int, int]]:
+    """The classes to score, and the references' id for each of the run's that differs."""
+    if legend.names:
+        scheme = LabelScheme.declared(legend.names, legend.regions, declared.ignore_label)
+        return scheme.select(legend.chosen) if legend.chosen else scheme, {}
+    scheme = LabelScheme.declared(declared.label_names, declared.regions, declared.ignore_label)
+    if renumbering := _match_classes(predicted.classes, scheme.classes):
+        return _narrowed(scheme, list(renumbering.values())), renumbering
+    if predicted.classes and not is_choice:
+        return replace(predicted, ignore=scheme.ignore), {}
+    return scheme, {}
 
 
 def _match_classes(

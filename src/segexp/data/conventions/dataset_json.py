@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class DatasetJson:
     label_names: Mapping[int, str] = field(default_factory=dict)  # empty where there are regions
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     ignore_label: int | None = None
-    colours: Mapping[str, int] = field(default_factory=dict)  # to ids, for colour-coded masks
+    aliases: Mapping[str, str] = field(default_factory=dict)  # as in `Legend`
 
 
 def read_dataset_json(root: Path) -> DatasetJson:
@@ -37,13 +38,13 @@ def read_dataset_json(root: Path) -> DatasetJson:
     try:
         fields = {key.strip().lower(): value for key, value in read_json(path).items()}
         channels = _channels(fields.get("channel_names") or fields.get("modality") or {})
-        labels, colours = _numbered_colours(fields["labels"])
+        labels, aliases = _without_aliases(fields["labels"])
         entries = [_label_entry(path, *entry) for entry in labels.items()]
         file_ending = fields.get("file_ending", "").strip().lower()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"{path} is not an nnU-Net or Decathlon description: it needs 'labels' with a "
-            "whole-number id, a list of them or a colour for each name."
+            "whole-number id, a colour, a segment's name or a list of such for each class."
         ) from error
 
     entries = [(name, ids) for name, ids in entries if ids != (0,)]
@@ -61,7 +62,7 @@ def read_dataset_json(root: Path) -> DatasetJson:
         label_names={} if has_regions else dict(sorted((ids[0], n) for n, ids in named.items())),
         regions=named if has_regions else {},
         ignore_label=ignored[0],
-        colours=colours,
+        aliases=aliases,
     )
 
 
@@ -74,16 +75,28 @@ def _channels(entries: Any) -> tuple[str, ...]:
     return tuple(keyword(entries[key]) for key in keys)
 
 
-def _numbered_colours(labels: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
-    """Classes given as `"artery": "#ff0000"` are numbered in the file's order."""
-    numbered, colours = dict(labels), dict[str, int]()
-    for name, value in labels.items():
-        if isinstance(value, str) and _COLOUR.fullmatch(value.strip()):
-            rgb = bytes.fromhex(value.strip()[1:])
-            is_background = name.strip().lower() == "background" or not any(rgb)
-            label = 0 if is_background else max(colours.values(), default=0) + 1
-            numbered[name] = colours.setdefault(colour_name(rgb), label)
-    return numbered, colours
+def _without_aliases(labels: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """`"artery": "#ff0000"` and `"tumour": ["GTV", "GTV-1"]` take the lowest free ids."""
+    listed = {name: value if isinstance(value, list) else [value] for name, value in labels.items()}
+    worded = {
+        name: values
+        for name, values in listed.items()
+        if values and not name.strip().isdecimal() and all(map(_is_word, values))
+    }
+    taken = {str(value) for values in listed.values() for value in values}
+    unused = (label for label in count(1) if str(label) not in taken)
+    numbered, aliases = dict(labels), {}
+    for name, words in worded.items():
+        is_background = name.strip().lower() == "background"
+        numbered[name] = 0 if is_background else next(unused)
+        for word in map(str.strip, words):
+            alias = colour_name(bytes.fromhex(word[1:])) if _COLOUR.fullmatch(word) else word
+            aliases[alias.casefold()] = "" if is_background else name.strip()
+    return numbered, aliases
+
+
+def _is_word(value: object) -> bool:
+    return isinstance(value, str) and any(letter.isalpha() or letter == "#" for letter in value)
 
 
 def _label_entry(path: Path, key: str, value: Any) -> tuple[str, tuple[int, ...]]:

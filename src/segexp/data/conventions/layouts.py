@@ -88,10 +88,12 @@ def _named_after_lone_images(images: Sequence[Scan], labels: Sequence[Scan]) -> 
 
 
 def _named_after_its_series(labels: Scan, images: Sequence[Scan]) -> Scan:
-    if labels.stray and labels.name not in (image.name for image in images):
-        series = scan_under(labels.stray, [image.dicom for image in images if image.dicom])
-        found = (image.name for image in images if series and image.dicom is series)
-        return replace(labels, name=next(found, labels.name))
+    """What DICOM labels say they were drawn on counts for more than their name."""
+    if not labels.stray:
+        return labels
+    for candidates in ([image for image in images if image.name == labels.name], images):
+        if series := scan_under(labels.stray, [image.dicom for image in candidates if image.dicom]):
+            return replace(labels, name=next(s.name for s in candidates if s.dicom is series))
     return labels
 
 

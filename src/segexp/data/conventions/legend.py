@@ -1,6 +1,6 @@
 """One set of ids for label files that each number their segments or colours as they like."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -11,28 +11,40 @@ from segexp.data.conventions.edges import WHITE
 from segexp.data.labels import MAX_CLASSES
 from segexp.errors import UserError, unknown_name
 from segexp.volumes.pictures import colour_name
-from segexp.volumes.segments import FIRST_UNNUMBERED
+from segexp.volumes.segments import FIRST_UNNUMBERED, is_wanted
 from segexp.volumes.volume import Segments, Volume
 
 OVERLAP = "+"  # joins the names of segments that cover the same voxels
 
+Contents = Mapping[int, Segments]  # what each value of one file stands for
+
 
 @dataclass(frozen=True)
 class Legend:
-    """Empty where the files' own values are the ids."""
+    """Empty where the files' own values are the ids. Names are compared in any case."""
 
     ids: Mapping[str, int] = field(default_factory=dict)  # by `_key`
     names: Mapping[int, str] = field(default_factory=dict)
     regions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # if segments overlap
-    segments: tuple[str, ...] | None = None  # those that count; None for all
+    chosen: tuple[str, ...] | None = None  # the classes that count; None for all
+    # A colour or a segment, to its class's name or to nothing for the background.
+    aliases: Mapping[str, str] = field(default_factory=dict)
     only_class: int | None = None  # the id that both 1 and 255 stand for
     is_arbitrary: bool = False  # neither the user nor the files chose these ids
 
+    @property
+    def segments(self) -> list[str] | None:
+        """Those worth reading; None for all."""
+        return None if self.chosen is None else [*self.chosen, *self.aliases]
+
+    def classes_of(self, segments: Segments) -> Segments:
+        names = (self.aliases.get(name.casefold(), name) for name in segments)
+        return frozenset(name for name in names if name and is_wanted(name, self.chosen))
+
     def applied(self, labels: Volume) -> Volume:
         """The label map under these ids."""
-        present = self._segments_of(labels) if self.ids else {}
-        if present:
-            new_ids = {value: self._id(labels, names) for value, names in present.items()}
+        if contents := self._contents_of(labels):
+            new_ids = {value: self._id(labels, segments) for value, segments in contents.items()}
         elif self.only_class and (value := _binary_value(labels)) and value != self.only_class:
             new_ids = {value: self.only_class}
         else:
@@ -42,21 +54,24 @@ class Legend:
         table[list(new_ids)] = list(new_ids.values())
         return replace(labels, array=table[labels.array])
 
-    def _segments_of(self, labels: Volume) -> Mapping[int, Segments]:
+    def _contents_of(self, labels: Volume) -> Contents:
+        if not self.ids:
+            return {}
         if labels.segments or labels.source.format != "pictures":
             return labels.segments
         greys = grey_segments(labels)
-        return greys if segment_names([greys]) <= self.ids.keys() else {}
+        return greys if segment_names([greys]) <= {*self.ids, *self.aliases} else {}
 
-    def _id(self, labels: Volume, names: Segments) -> int:
-        key = _key(_among(names, self.segments))
+    def _id(self, labels: Volume, segments: Segments) -> int:
+        key = _key(self.classes_of(segments))
         if key and key not in self.ids:
             raise UserError(f"{labels.source.path} holds '{key}', which no class stands for.")
         return self.ids.get(key, 0)
 
 
-def segment_names(files: Iterable[Mapping[int, Segments]]) -> set[str]:
-    return {name.casefold() for own in files for names in own.values() for name in names}
+def segment_names(files: Iterable[Contents], aliases: Mapping[str, str] | None = None) -> set[str]:
+    found = {name.casefold() for own in files for names in own.values() for name in names}
+    return {(aliases or {}).get(name, name).casefold() for name in found}
 
 
 def grey_segments(labels: Volume) -> dict[int, Segments]:
@@ -66,82 +81,89 @@ def grey_segments(labels: Volume) -> dict[int, Segments]:
 
 
 def make_legend(
-    files: Mapping[Path, Mapping[int, Segments]],
+    files: Mapping[Path, Contents],
     declared: Mapping[int, str],
-    chosen: Collection[str] | None = None,
-    colours: Mapping[str, int] | None = None,
+    chosen: Collection[str] = (),
+    aliases: Mapping[str, str] | None = None,
 ) -> Legend:
-    """`files` gives what each file's values stand for, and `chosen` the segments that count.
-
-    Segments go to the `declared` classes by name, or by `colours`, or else by their own numbers.
-    """
-    found = [entry for segments in files.values() for entry in segments.items()]
-    spellings = {name.casefold(): name for _, names in reversed(found) for name in names}
-    ids = {name.casefold(): label for label, name in declared.items()} | dict(colours or {})
-    if not found:
+    """Segments go to the `declared` classes by name or alias, or else by their own numbers."""
+    present, aliases = segment_names(files.values()), aliases or {}
+    ids = {name.casefold(): label for label, name in declared.items()}
+    if not present:
         return Legend()
-    if declared and not ids.keys() & spellings.keys():
-        if len(declared) == len(spellings) == 1:
-            return Legend(dict(zip(spellings, declared, strict=True)), declared)
-        if all(value in declared for value, _ in found):
+    if declared and not present & {*ids, *aliases}:
+        if len(declared) == len(present) == 1:
+            aliases = dict(zip(present, declared.values(), strict=True))
+        elif all(value in declared for contents in files.values() for value in contents):
             return Legend()
-    for name in chosen or ():
-        if name.casefold() not in spellings.keys() | ids.keys():
-            raise unknown_name("class", name, [*declared.values()] or spellings.values())
-    segments = tuple(chosen) if chosen and not colours else None
-    kept = _among(frozenset(spellings), segments)
-    _refuse_undeclared(files, kept - ids.keys() if declared else frozenset())
-    settled = ids or _own_numbers(found, kept)
-    ids = settled or dict(zip(sorted(kept), count(1)))
-    names = dict(declared) or {
-        ids[key]: spellings[key] for key in sorted(kept, key=ids.__getitem__)
-    }
-    overlaps = {_key(both) for _, all_ in found if len(both := _among(all_, segments)) > 1}
-    if len(names) + len(overlaps) > MAX_CLASSES:
-        raise UserError(
-            f"The {len(kept)} segments and their overlaps make over {MAX_CLASSES} classes. Pick "
-            f"some with data.classes: {', '.join(sorted(spellings.values()))}."
-        )
-    legend = Legend(ids, names, segments=segments, is_arbitrary=not settled and len(kept) > 1)
-    return _with_overlaps(legend, found, overlaps)
+    for name in chosen:
+        if name.casefold() not in (ids or present):
+            raise unknown_name("class", name, declared.values() or present)
+
+    legend = Legend(chosen=tuple(chosen) or None, aliases=aliases)
+    found = [
+        (path, value, classes)
+        for path, contents in files.items()
+        for value, segments in contents.items()
+        if (classes := legend.classes_of(segments))
+    ]
+    if declared:
+        _refuse_undeclared(found, ids)
+        legend = replace(legend, ids=ids, names=declared)
+    else:
+        legend = _numbered(legend, found)
+    return _with_overlaps(legend, [classes for _, _, classes in found if len(classes) > 1])
 
 
-def _with_overlaps(
-    legend: Legend, found: Sequence[tuple[int, Segments]], overlaps: Collection[str]
-) -> Legend:
+def _numbered(legend: Legend, found: Collection[tuple[Path, int, Segments]]) -> Legend:
+    """By the files' own numbers if they all agree on them, and else by the alphabet."""
+    spellings: dict[str, str] = {}
+    for name in sorted(name for _, _, classes in found for name in classes):
+        spellings.setdefault(name.casefold(), name)
+    pairs = {(_key(classes), value) for _, value, classes in found if len(classes) == 1}
+    ids = dict(pairs)
+    agree = len(pairs) == len(spellings) == len(set(ids.values())) == len(ids)
+    are_own = agree and max(ids.values()) < FIRST_UNNUMBERED
+    if not are_own:
+        ids = dict(zip(sorted(spellings), count(1)))
+    ids = dict(sorted(ids.items(), key=lambda entry: entry[1]))
+    names = {label: spellings[key] for key, label in ids.items()}
+    return replace(legend, ids=ids, names=names, is_arbitrary=not are_own and len(ids) > 1)
+
+
+def _with_overlaps(legend: Legend, overlaps: Iterable[Segments]) -> Legend:
     """Each overlap is a class of its own, and each segment the region of all that it is in."""
-    if not overlaps:
+    members = {_key(both): sorted(map(str.casefold, both)) for both in overlaps}
+    if not members:
         return legend
-    members = {_key(both): both for _, names in found if (both := _among(names, legend.segments))}
+    if len(legend.ids.keys() | members.keys()) > MAX_CLASSES:
+        raise UserError(
+            f"The segments and their overlaps make over {MAX_CLASSES} classes. Pick some with "
+            f"data.classes: {', '.join(legend.names.values())}."
+        )
     ids, names = dict(legend.ids), dict(legend.names)
-    regions = {name: [label] for label, name in names.items() if name.casefold() not in overlaps}
-    regions.pop("ignore", None)
+    regions = {
+        name: [i] for i, name in names.items() if name.casefold() not in {*members, "ignore"}
+    }
     unused = (label for label in count(1) if label not in names)
-    for key in sorted(overlaps):
+    for key in sorted(members):
         label = ids.get(key) or next(unused)
-        parts = [legend.names[legend.ids[name]] for name in sorted(map(str.casefold, members[key]))]
+        parts = [names[ids[name]] for name in members[key]]
         ids[key], names[label] = label, OVERLAP.join(parts)
-        for part in parts:
-            regions.setdefault(part, []).append(label)
+        for part in regions.keys() & parts:
+            regions[part].append(label)
     return replace(legend, ids=ids, names=names, regions={n: tuple(i) for n, i in regions.items()})
 
 
-def _own_numbers(found: Iterable[tuple[int, Segments]], kept: Segments) -> dict[str, int] | None:
-    """The files' numbers, if they all agree on them."""
-    pairs = {(key, value) for value, names in found if (key := _key(names)) in kept}
-    numbers = dict(pairs)
-    agree = len(pairs) == len(kept) == len(set(numbers.values()))
-    return numbers if agree and max(numbers.values()) < FIRST_UNNUMBERED else None
-
-
-def _refuse_undeclared(files: Mapping[Path, Mapping[int, Segments]], strays: Segments) -> None:
-    for path, segments in files.items():
-        if own := sorted(_among(frozenset().union(*segments.values()), strays)):
-            advice = 'Give colours as "NAME": "#ff0000"' if own[0].startswith("rgb_") else "Add it"
-            raise UserError(
-                f"{path} holds '{own[0]}', which is no declared class. {advice} in dataset.json, "
-                "or pick the classes that count."
-            )
+def _refuse_undeclared(found: Iterable[tuple[Path, int, Segments]], ids: Collection[str]) -> None:
+    for path, _, classes in found:
+        for name in sorted(classes):
+            if name.casefold() not in ids:
+                value = name.replace("rgb_", "#")
+                raise UserError(
+                    f"{path} holds '{name}', which is no declared class. Add it to dataset.json, "
+                    f'as in "CLASS": "{value}", or pick the classes that count.'
+                )
 
 
 def _binary_value(labels: Volume) -> int | None:
@@ -149,13 +171,6 @@ def _binary_value(labels: Volume) -> int | None:
     if value == 1 or (value == WHITE and not ((labels.array > 0) & (labels.array < WHITE)).any()):
         return value
     return None
-
-
-def _among(names: Segments, wanted: Collection[str] | None) -> Segments:
-    if wanted is None:
-        return names
-    folded = {name.casefold() for name in wanted}
-    return frozenset(name for name in names if name.casefold() in folded)
 
 
 def _key(names: Segments) -> str:

@@ -32,6 +32,7 @@ class _Contents(BaseModel):
 class Folder(Reader):
     legend = Legend()
     picture_channels = 1  # grey and RGB pictures are all read as one or the other
+    _unnamed: Sequence[Case] = ()  # their label files hold bare numbers
 
     def find_cases(self) -> list[Case]:
         spec, root, declared = self.spec, self.root, DatasetJson()
@@ -76,6 +77,12 @@ class Folder(Reader):
         return image, self.legend.applied(labels)
 
     def review(self, surveys: Mapping[Case, Survey]) -> None:
+        numbered = [case for case in self._unnamed if case in surveys and surveys[case].labels]
+        if numbered and self.legend.is_arbitrary:
+            self.problems.append(
+                f"{numbered[0].label} numbers its classes, and other label files name them. Give "
+                "each name its id in dataset.json."
+            )
         if not (self.label_names or self.regions or self.spec.ignore_label):
             with self.noting_problems():
                 check_binary_conventions({c.label: survey.labels for c, survey in surveys.items()})
@@ -91,7 +98,7 @@ class Folder(Reader):
                 own = patients[one.name]
                 if (first := first_named.setdefault(identity, one.name)) != one.name:
                     patients |= {name: patients[first] for name, p in patients.items() if p == own}
-        if len(first_named) == 1 < len(found):
+        if len(first_named) == len(set(patients.values())) == 1 < len(found):
             self.notes.append(
                 "By their DICOM headers, all scans show one patient. If an anonymiser did that, "
                 "say who is who with data.patient_pattern."
@@ -116,12 +123,13 @@ class Folder(Reader):
         files = {case.label: one.segments for case, one in contents.items()}
         if any(is_picture(path) and segments for path, segments in files.items()):
             files = {case.label: one.segments or one.greys for case, one in contents.items()}
-        classes = self.spec.classes
-        by_name = classes and classes != "all" and not any(map(str.isdecimal, classes))
+        self._unnamed = [case for case in cases if not files[case.label]]
+        classes = () if self.spec.classes == "all" else self.spec.classes or ()
+        chosen = () if any(map(str.isdecimal, classes)) else classes
         labels = dict(declared.label_names)
         if declared.ignore_label:
             labels[declared.ignore_label] = "ignore"
-        legend = make_legend(files, labels, classes if by_name else None, declared.colours)
+        legend = make_legend(files, labels, chosen, declared.aliases)
         if list(labels) in ([1], [WHITE]) and not self.spec.ignore_label:
             return replace(legend, only_class=next(iter(labels)))
         return legend
