@@ -97,6 +97,7 @@ def test_a_huge_picture_is_refused_from_its_header(side):
 
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".bmp", ".gif"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_a_cut_picture_is_refused_by_name(suffix):
     whole = save_picture(f"a{suffix}", disc()[0]).read_bytes()
     for length in (0, 20, len(whole) // 2):

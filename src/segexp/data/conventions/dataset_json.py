@@ -56,7 +56,7 @@ def read_dataset_json(root: Path) -> DatasetJson:
     named = {name: ids for name, ids in entries if ids != ignored}
     has_regions = any(len(ids) > 1 for ids in named.values())
     return DatasetJson(
-        name=str(fields.get("name") or "").strip() or None,
+        name="".join(filter(str.isprintable, str(fields.get("name") or ""))).strip() or None,
         channels=channels,
         file_ending=file_ending,
         label_names={} if has_regions else dict(sorted((ids[0], n) for n, ids in named.items())),
