@@ -7,13 +7,11 @@ The runs are the default network on a small phantom (synthetic). Use a quiet mac
 
 import argparse
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
+from timing import stopwatch, time_python
 
 from segexp.cli.compose import configure
 from segexp.data.readers.phantom import write_phantom
@@ -26,11 +24,8 @@ from segexp.runs.run import run
 
 def time_study(name, arguments):
     """Wall seconds for the whole command, and its runs' summaries in the order that they ended."""
-    command = [sys.executable, "-m", "segexp.train", "-m", *arguments, f"study={name}"]
-    start = time.perf_counter()
-    code = subprocess.run(command, stdout=subprocess.DEVNULL).returncode
-    seconds = time.perf_counter() - start
-    assert code in (0, 3), f"{name}: exit code {code}"
+    command = ["-m", "segexp.train", "-m", *arguments, f"study={name}"]
+    seconds = time_python(*command, allowed_codes=(0, 3)).seconds
     summaries = [folder.read_summary() for folder in run_folders(Path("outputs", name))]
     return seconds, sorted(summaries, key=lambda summary: summary.finished_at)
 
@@ -39,9 +34,9 @@ def time_scoring(arguments):
     """Seconds to score a run and write its tables and figures, warm. Also fills the caches."""
     job = prepare(configure(*arguments, "trainer.max_steps=20", "study=warm"))
     run(job)
-    start = time.perf_counter()
-    write_results(job, Hardware.choose())
-    return time.perf_counter() - start
+    with stopwatch() as scoring:
+        write_results(job, Hardware.choose())
+    return scoring.seconds
 
 
 def main():

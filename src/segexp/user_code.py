@@ -171,26 +171,34 @@ def _bytecode(code: CodeType) -> str:
     return digest(code.co_code.hex(), code.co_names, constants)
 
 
-def _imported_by(name: str) -> Iterator[str]:
+def _imported_by(name: str) -> list[str]:
     """Inside functions too. Some names are no modules, as in `from helper import SCALE`."""
     file = _file(name)
     if file is None or file.suffix != ".py":
-        return
+        return []
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    for node in ast.walk(_parse(_read(file))):
+    names = _imports(_read(file), package)
+    if None in names:  # so it may be any module beside it
+        beside = (f"{package}.{other.stem}" for other in file.parent.glob("*.py"))
+        names |= {other.lstrip(".").removesuffix(".__init__") for other in beside}
+    return [name for name in names if name]
+
+
+@cache
+def _imports(source: bytes, package: str) -> frozenset[str | None]:
+    """None stands for one whose name is known only at run time."""
+    names: set[str | None] = set()
+    for node in ast.walk(_parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+                names |= {f"{base}.{alias.name}" for alias in node.names}
         elif isinstance(node, ast.Call) and _is_dynamic_import(node):
             wanted = node.args[0].value if isinstance(node.args[0], ast.Constant) else None
-            if isinstance(wanted, str) and not wanted.startswith("."):
-                yield wanted
-            else:  # which one is known only at run time
-                for other in file.parent.glob("*.py"):
-                    yield f"{package}.{other.stem}".lstrip(".").removesuffix(".__init__")
+            names.add(wanted if isinstance(wanted, str) and not wanted.startswith(".") else None)
+    return frozenset(names)
 
 
 def _is_dynamic_import(call: ast.Call) -> bool:

@@ -49,7 +49,8 @@ def live_board(runs: Sequence[RunState]) -> Iterator[Callable[[], None]]:
                 if run.state not in ("queued", "running"):
                     terminal.print(f"{_outcome(run)} [{footer}]")
                 elif not terminal.is_terminal:
-                    terminal.print(f"{run.name}: {run.state} ({run.place}).")
+                    place = f" ({run.place})" if run.place else ""
+                    terminal.print(f"{run.name}: {run.state}{place}.")
         if terminal.is_terminal:
             live.update(Group(_table(open_runs), footer))
 

@@ -208,6 +208,8 @@ def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
             study = paths if len(paths) > 1 else paths[0]
             report = write_report(ReportSpec.parse({"study": study, "split": first.split}))
         except UserError as error:
+            if len(first.cells) > 1 and all(run.summary for run in first.runs.values()):
+                raise UserError(f"No report: {error}") from None
             console().print(f"No report: {error}")
             continue
         print_report(report)

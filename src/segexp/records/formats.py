@@ -73,6 +73,7 @@ class Pretraining(BaseModel):
     epoch: int | float | None = None
     images_seen: int | None = None
     top1: float | None = None
+    train_flops: float | None = None
 
 
 class Fingerprint(BaseModel):
@@ -131,6 +132,7 @@ class TunedRate(BaseModel):
     shared_lr: float
     lr: float
     dice: dict[float, float]  # each rate's mean in tuning, where a failed run counts as 0
+    runs: dict[float, list[float | None]] = {}  # each rate's Dice by seed; None failed
     at_limit: bool = False  # the best was at the end of the longest ladder
 
 

@@ -52,6 +52,10 @@ def hidden_settings(summaries: Sequence[Summary]) -> dict[str, dict[str, AxisVal
         (first, ours), (second, theirs) = pair
         _, usual = next(iter(variants.values()))
         axes = _differing(first.axes, second.axes)
+        if "finetune" in (ours.get("init.name"), theirs.get("init.name")) and _touches(
+            axes, "init"
+        ):
+            axes += ["model", "data"]  # it takes over its source's network and input
         for key in (key for key in _differing(ours, theirs) if not _shows(axes, key)):
             for summary, settings in pair:
                 if settings.get(key) != usual.get(key):

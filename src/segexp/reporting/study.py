@@ -12,7 +12,6 @@ from segexp.records.folders import RunFolder, folder_name, oldest_first, run_fol
 from segexp.records.formats import NewerFormat, PlannedRun, StudyRecord, Summary, read_record
 from segexp.reporting.comparability import hidden_settings, require_comparable
 from segexp.specs.base import AxisValue
-from segexp.specs.naming import variant_name
 
 STUDY_FILE = "study.json"
 
@@ -138,7 +137,8 @@ def _of_single_runs(path: Path) -> Study:
         slot = (folder_name(summary.variant), _repeat(summary)) if summary else _slot(folder)
         versions.setdefault(slot, []).append(folder)
 
-    runs, states, seen = [], {}, set()
+    runs, seen = [], set()
+    states: dict[RunFolder, str] = {}
     for slot, folders in versions.items():
         copies = [folder for folder in folders if folder.key == folders[-1].key]
         newest = next((folder for folder in copies if _slot(folder) == slot), folders[-1])
@@ -175,6 +175,8 @@ def _read_run(folder: RunFolder) -> tuple[Summary | None, str]:
 
 def _with_hidden_settings(study: Study) -> Study:
     """Put into the variants' names whatever differs between them and no axis shows."""
+    from segexp.specs.naming import variant_name  # it imports Hydra, which `status` can do without
+
     hidden = hidden_settings([run.summary for run in study.runs])
     names = {name: f"{name},{variant_name(settings)}" for name, settings in hidden.items()}
     variants = {

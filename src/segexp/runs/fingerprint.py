@@ -24,7 +24,7 @@ SETTINGS_LEFT_OUT = {
     **dict.fromkeys(("scoring", "test"), "decides the scores, given the weights"),
     **dict.fromkeys(
         (
-            *("data.root", "data.images", "data.labels", "data.options"),
+            *("data.root", "data.images", "data.labels", "data.options", "unlabelled"),
             *("data.split", "data.fold", "init.weights"),
         ),
         "enters by the content that it leads to, so that files can move",
@@ -126,6 +126,11 @@ def classification_folder(job: "PretrainingJob") -> RunFolder:
     return keyed_folder(job.spec, job.study, job.variant, f"seed{job.spec.seed}", fingerprint)
 
 
+def pretraining_folder(job: Any) -> RunFolder:
+    fingerprint = _fingerprint(job.spec, **job.data_fingerprint())
+    return keyed_folder(job.spec, job.study, job.variant, f"seed{job.spec.seed}", fingerprint)
+
+
 def keyed_folder(
     spec: JobSpec, study: str, variant: str, repeat: str, fingerprint: Fingerprint
 ) -> RunFolder:
@@ -158,7 +163,7 @@ def _fingerprint(spec: JobSpec, **derived: object) -> Fingerprint:
 
 
 def _dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
             flat |= _dotted(value, f"{prefix}{key}.")

@@ -12,7 +12,7 @@ from segexp.specs.base import AxisValue
 
 # These say where and how a run is carried out, or which repeat it is, and not what is compared.
 _NOT_CHOICES = (
-    *("seed", "data.fold", "data.root", "data.images", "data.labels"),
+    *("seed", "data.fold", "data.root", "data.images", "data.labels", "unlabelled"),
     *("study", "variant", "axes", "output_dir", "sweeps"),
     *("test", "scoring", "logger", "hydra", "reuse_across_code"),
 )
@@ -20,11 +20,11 @@ _TRAINER_CHOICES = (
     *("trainer.max_steps", "trainer.max_epochs", "trainer.max_pflop", "trainer.precision"),
     *("trainer.gradient_clip_val", "trainer.accumulate_grad_batches"),
 )
-_PATH_KEYS = ("init.weights", "data.split")
+_PATH_KEYS = ("init.weights", "data.split", "data.root")
 # Hydra's grammar refuses accents and brackets, and splits at commas; these are taken as typed.
 _TEXT_KEYS = {
     *("data.root", "data.images", "data.labels", "data.patient_pattern"),
-    *("output_dir", "study", "variant"),
+    *("unlabelled", "output_dir", "study", "variant"),
 }
 _SWEEPABLE_TEXT_KEYS = {"data.split", "init.weights", "sweeps"}
 
@@ -36,7 +36,8 @@ def quote_text(argument: str) -> str:
         return f"++{argument}"  # no config lists the keywords of a user's class
     if key not in _TEXT_KEYS | _SWEEPABLE_TEXT_KEYS or value == "null" or value[:1] in "'\"":
         return argument
-    whole = key in _TEXT_KEYS or Path(value).exists()
+    datasets = key == "data.root" and all(part and Path(part).is_dir() for part in value.split(","))
+    whole = (key in _TEXT_KEYS and not datasets) or Path(value).exists()
     values = [text.replace("${", r"\${") for text in ([value] if whole else value.split(","))]
     return f"{key}={','.join(QuotedString(text, Quote.single).with_quotes() for text in values)}"
 

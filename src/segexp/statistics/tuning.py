@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean, variance
+from statistics import fmean
 
-# Each multiple of the shared rate, and its runs' Dice. None has diverged or collapsed.
+# Each multiple of the shared rate, and each tuning seed's Dice. None has diverged or collapsed.
 Ladder = Mapping[float, Sequence[float | None]]
 
 TUNING_SEEDS = (1_000_000, 1_000_001)  # far from any study's own
@@ -12,8 +12,7 @@ TUNING_SHARE = 0.4  # of a run's steps: the longest ladder costs as much as four
 RUNG = 4
 WIDEST = 64
 
-_CLEAR_STANDARD_ERRORS = 2
-_LEAST_GAIN = 0.005  # of Dice, because two seeds can agree by chance
+_LEAST_GAIN = 0.005  # of Dice
 
 
 def factors_to_try(ladder: Ladder) -> list[float]:
@@ -66,6 +65,6 @@ def _best_of(ladder: Ladder, factors: Sequence[float]) -> float:
 
 
 def _is_clearly_better(ladder: Ladder, factor: float, other: float) -> bool:
-    ours, theirs = ([dice or 0 for dice in ladder[one]] for one in (factor, other))
-    error = math.sqrt(variance(ours) / len(ours) + variance(theirs) / len(theirs))
-    return fmean(ours) - fmean(theirs) > max(_CLEAR_STANDARD_ERRORS * error, _LEAST_GAIN)
+    """With each seed, since a seed gives the same first weights and batches at every rate."""
+    pairs = zip(ladder[factor], ladder[other], strict=True)
+    return all((ours or 0) - (theirs or 0) > _LEAST_GAIN for ours, theirs in pairs)

@@ -20,7 +20,7 @@ from segexp.studies.sweep_files import is_study_argument, read_sweeps, with_argu
 MAX_RUNS = 10_000
 
 _REPEATS = ("seed", "data.fold")
-_PRETRAINED = "init=pretrained"
+_PRETRAINED = ("init=pretrained", "init=finetune")
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
 
     axes = _file_axes(sweep, typed)
     axes |= {key: _axis(lines) for key, lines in typed.items() if len(lines) > 1 or key in axes}
-    if any(point.overrides.get("init") == _PRETRAINED for axis in axes.values() for point in axis):
+    if any(point.overrides.get("init") in _PRETRAINED for axis in axes.values() for point in axis):
         axes |= {key: _axis(lines) for key, lines in typed.items() if key.startswith("init.")}
     most_seeds = (sweep.max_seeds or 1) if sweep.seed else 1
     repeats = max(len(seeds), most_seeds), len(folds) or 1, len(sweep.budgets)
@@ -182,6 +182,7 @@ def _alternatives(arguments: Sequence[str]) -> dict[str, list[str]]:
             found[_key(line)] = [line]
         elif override.is_discrete_sweep():
             values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+            values = [value.replace(r"\:", ":") for value in values]  # as in module:Class
             found[_key(line)] = [f"{override.get_key_element()}={value}" for value in values]
         else:
             raise UserError(f"'{line}' is a search space. Add hydra/sweeper=search.")
@@ -233,7 +234,7 @@ def _encoders(lines: Sequence[str]) -> list[str]:
 
 def _sort_out_pretraining(variants: list[Variant], *, asked: bool) -> list[Variant]:
     """`init.*` concerns the pretrained variants alone, and a file's need weights to take part."""
-    pretrained = [one for one in variants if one.overrides.get("init") == _PRETRAINED]
+    pretrained = [one for one in variants if one.overrides.get("init") in _PRETRAINED]
     if len(pretrained) in (0, len(variants)):
         return variants
     kept = []

@@ -1,7 +1,7 @@
 """`study.json`: what earlier commands have left in a study's folder, and what counts now."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +52,9 @@ class Earlier:
     record: StudyRecord  # blank where there is none
     damage: str  # what is wrong with `study.json`, if anything
     variants: dict[str, Axes]  # all that have been part of the study, counted now or not
-    repeats: dict[str, set[tuple[AxisValue, int]]]  # the folds and seeds in each variant's folder
+    repeats: Mapping[
+        str, Set[tuple[AxisValue, int]]
+    ]  # the folds and seeds in each variant's folder
 
     def slots(self, variant: str, budgets: Iterable[float]) -> list[Slot]:
         """Those that have a folder, of whatever age."""

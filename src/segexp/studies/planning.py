@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from typing import Any
 
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
@@ -13,6 +14,12 @@ from segexp.studies.cells import Compose, compose_cells, updated
 from segexp.studies.grid import Grid
 
 _CHOOSE_THE_DATA = {"data", "data.name", "data.root"}
+_LENGTHS = {"max_steps", "max_epochs", "max_pflop"}
+_UNCHECKED: dict[str, Any] = {
+    **dict.fromkeys(("seed", "variant", "axes"), True),
+    "optim": {"lr"},
+    "trainer": _LENGTHS,
+}
 
 
 class Planner:
@@ -29,8 +36,7 @@ class Planner:
         return self._datasets[key]
 
     def job(self, spec: TrainSpec) -> Job:
-        repeats = {"seed": True, "variant": True, "axes": True, "optim": {"lr"}}
-        kind = spec.model_dump_json(exclude=repeats)  # type: ignore[arg-type]
+        kind = spec.model_dump_json(exclude=_UNCHECKED)
         if kind not in self._checked:
             prepare(spec, self.dataset(spec))
             self._checked.add(kind)
@@ -42,8 +48,7 @@ class Planner:
     def shortened(self, spec: TrainSpec, share: float) -> TrainSpec:
         """With this share of the steps, however its budget was stated."""
         steps = math.ceil(round(share * self.job(spec).steps, 6))
-        limits = [key for key, _ in spec.trainer if key.startswith("max_")]
-        return updated(spec, trainer=dict.fromkeys(limits) | {"max_steps": steps})
+        return updated(spec, trainer=dict.fromkeys(_LENGTHS) | {"max_steps": steps})
 
 
 def by_dataset(grid: Grid, compose: Compose, planner: Planner) -> dict[str, Grid]:

@@ -79,6 +79,7 @@ class RateSearch:
             shared_lr=shared,
             lr=shared * tuning.best_factor(ladder),
             dice={shared * factor: tuning.mean_dice(ladder[factor]) for factor in sorted(ladder)},
+            runs={shared * factor: list(ladder[factor]) for factor in sorted(ladder)},
             at_limit=tuning.is_at_limit(ladder),
         )
 

@@ -49,6 +49,7 @@ class Schedule:
         self._jobs: dict[tuple[Cell, Slot], Job] = {}
         self._searches: dict[Cell, RateSearch] = {}
         self._remade: dict[str, list[Cell]] = {}
+        self._checked = {cell.name for cell in self.cells}
 
         first = self.cells[0]
         self.spec = spec = first.first_spec(grid)
@@ -95,7 +96,8 @@ class Schedule:
                 log.warning("%s It is made again from the runs.", earlier.damage)
             kept, cells = self._kept(earlier)
             own = {slot: run.job for slot, run in self.runs.items()}
-            if len(cells) > len(self.cells):
+            if not self._checked.issuperset(cells):
+                self._checked.update(cells)
                 full = [
                     job for slot, job in (kept | own).items() if slot.budget == self.budgets[-1]
                 ]
