@@ -8,14 +8,14 @@ from segexp.errors import unknown_name
 
 VERBS = {
     "train": "Train and score one run, or a study with -m",
-    "pretrain": "Train an encoder as an image classifier",
+    "pretrain": "Train an encoder on photographs, or on scans without labels",
     "check": "Describe a dataset and list all its problems",
     "predict": "Segment new scans with a trained run",
     "evaluate": "Score a run, or any tool's label maps",
     "analyze": "Gradient flow, Fourier and filter analysis of a run",
     "report": "Verdicts, tables and figures for a study",
     "dashboard": "Create a study's W&B workspace",
-    "export": "Write a run's network as ONNX",
+    "export": "Write a run's network as one file, to hand over",
 }
 
 

@@ -1,5 +1,6 @@
-"""Train a U-Net's encoder as an image classifier, and keep it at chosen epochs.
+"""Pretrain a U-Net's encoder, and keep it at chosen epochs.
 
+segexp pretrain task=masked data=acdc data.root=ACDC data.fold=0
 segexp pretrain data.root=IMAGENET trainer.max_epochs=5
 segexp pretrain experiment=hidy2023 data.root=IMAGENET trainer=ddp trainer.devices=4
 """
@@ -12,10 +13,17 @@ from segexp.cli.verb import command, describe_groups, print_help, wants_help
 @command
 def main(arguments: list[str]) -> int:
     if wants_help(arguments):
-        from segexp.specs.pretrain import SEGMENTATION_ONLY, PretrainSpec
+        from segexp.specs import pretrain as specs
 
         groups = ["model", "stem", "downsampling", "skip", "init", "optim", "trainer", "logger"]
-        return print_help(__doc__, PretrainSpec, describe_groups(groups), SEGMENTATION_ONLY)
+        if "task=masked" in arguments:
+            groups = ["data", "augment", *groups]
+            return print_help(
+                __doc__, specs.MaskedSpec, describe_groups(groups), specs.SEGMENTATION_ONLY
+            )
+        return print_help(
+            __doc__, specs.PretrainSpec, describe_groups(groups), specs.NOT_FOR_CLASSIFIERS
+        )
     from segexp.cli.pretraining import pretrain_from_arguments
 
     return pretrain_from_arguments(arguments)

@@ -43,7 +43,7 @@ def test_the_file_reproduces_a_prediction_and_a_wrong_one_is_not_written(
     del wrong.metadata_props[:]
     kernel = next(tensor for tensor in wrong.graph.initializer if len(tensor.dims) == 4)
     kernel.raw_data = bytes(len(kernel.raw_data))
-    monkeypatch.setattr(exporting, "_convert", lambda _: wrong)
+    monkeypatch.setattr(exporting, "_convert", lambda *_: wrong)
     assert export.main([f"run={trained_run.path}", "output=wrong.onnx"]) != 0
     assert "does not survive export" in capfd.readouterr().err
     assert not Path("wrong.onnx").exists()

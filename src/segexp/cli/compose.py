@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -22,6 +23,7 @@ from segexp.specs.base import Spec, instead_of_target
 from segexp.specs.naming import plain_values, quote_text, with_names
 from segexp.specs.presets import default_option
 from segexp.specs.train import TrainSpec
+from segexp.typed_files import describe_yaml_error
 
 if TYPE_CHECKING:
     from segexp.records.folders import RunFolder
@@ -90,6 +92,10 @@ def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
     typed = {override.lstrip("+").partition("=")[0] for override in overrides}
     if idle := sorted(typed.intersection(spec.unused_options())):
         raise UserError(f"'{idle[0]}' has no effect on {spec.model.architecture}. Leave it out.")
+    if spec.init.name == "finetune":
+        from segexp.runs.finetuning import refuse_overruled
+
+        refuse_overruled(spec, typed)
     return spec
 
 
@@ -118,6 +124,8 @@ def explaining_mistakes(kind: type[Spec] = TrainSpec) -> Iterator[None]:
         if not (group and error.options):
             raise UserError(str(error).splitlines()[0]) from None
         raise unknown_name(group, choice, error.options) from None
+    except yaml.YAMLError as error:
+        raise UserError(describe_yaml_error(error)) from None
     except OverrideParseException as error:
         raise UserError(
             f"Cannot read '{error.override}'. Write key=value, and put a value with unusual "

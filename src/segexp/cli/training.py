@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 from segexp.cli.compose import CONF, explaining_mistakes, register_plugins, single_run
 from segexp.cli.display import console, describe_plan, print_summary, progress_bar
 from segexp.cli.study_arguments import for_the_sweeper
-from segexp.cli.verb import environment
+from segexp.environment import environment
 from segexp.errors import UserError
 from segexp.records.formats import Summary
 from segexp.specs.base import Spec

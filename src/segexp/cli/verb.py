@@ -5,13 +5,14 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from segexp.allocator import keep_freed_memory
+from segexp.environment import environment
 from segexp.errors import UserError, unknown_name
 
 if TYPE_CHECKING:
@@ -68,20 +69,6 @@ def env_file() -> Iterator[None]:
     new = {name.upper(): v for name, v in values.items() if v and name.upper() not in os.environ}
     with environment(new):
         yield
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    earlier = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in earlier.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
 
 
 def wants_help(arguments: Sequence[str]) -> bool:

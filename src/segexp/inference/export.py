@@ -1,67 +1,99 @@
-"""A run's network as one ONNX file that says how to feed it."""
+"""A run's network and preprocessing as one file: a checkpoint, or ONNX that says how to feed it."""
 
+import io
 import json
 import logging
-import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from segexp.data.intensity import describe_outliers
+from segexp.data.planning.components import describe_rule
 from segexp.errors import UserError, import_extra
 from segexp.files import replacing
+from segexp.inference.onnx_network import OnnxNetwork
 from segexp.inference.segmenter import Member
-from segexp.specs.data import Intensity
+from segexp.plugins import explaining_failures
+from segexp.records.formats import FORMAT_VERSION
+from segexp.specs.data import Intensity, Plan
+from segexp.specs.network import NetworkSpec
+from segexp.user_code import user_code
 from segexp.volumes.volume import PLANES
 
 _TOLERANCE = 1e-3  # in probability
 
 
+def export_checkpoint(member: Member, path: Path) -> None:
+    if isinstance(member.network, OnnxNetwork):
+        raise UserError(f"{member.folder} is exported already. Give its run.")
+    record = _record(member)
+    record["config"] |= member.spec.model_dump(mode="json", include=set(NetworkSpec.model_fields))
+    if member.spec.init.weights:  # the network then rescales its input
+        record["config"]["init"] = {"name": "finetune", "weights": "exported"}
+    record["user_code"] = user_code(record["config"])
+    weights = {f"network.{name}": tensor for name, tensor in member.network.state_dict().items()}
+    content = io.BytesIO()  # a file would put its own name in the archive
+    torch.save({"state_dict": weights, "segexp": record}, content)
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.getbuffer())
+
+
 def export_onnx(member: Member, path: Path) -> float:
     """Write the file only if onnxruntime agrees with torch, and return their largest difference."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it reports to its maker by default
-    runtime = import_extra("onnxruntime", "onnx")
+    if isinstance(member.network, OnnxNetwork):
+        raise UserError(f"{member.folder} is exported already. Give its run.")
     import_extra("onnxscript", "onnx")
-    model = _convert(member)
+    try:
+        content, difference = _checked(member, free_sizes=True)
+    except UserError:
+        if not member.network.needs_sliding_window():
+            raise
+        content, difference = _checked(member, free_sizes=False)
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
+    return difference
+
+
+def _checked(member: Member, free_sizes: bool) -> tuple[bytes, float]:
+    model = _convert(member, free_sizes)
     for key, value in _metadata(member).items():
         model.metadata_props.add(key=key, value=value)
-    content = model.SerializeToString()
-
-    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    rows, columns = member.plan.patch_size
+    content, (rows, columns) = model.SerializeToString(), member.plan.patch_size
+    others = ((3, rows + 5, 2 * columns - 3), (2, 37, 53)) if free_sizes else ((3, rows, columns),)
     generator, differences = torch.Generator().manual_seed(0), []
-    for batch, *size in ((1, rows, columns), (3, rows + 5, 2 * columns - 3), (2, 37, 53)):
-        images = torch.randn(batch, member.plan.in_channels, *size, generator=generator)
-        with torch.inference_mode():
-            expected = member.network(images).softmax(1)
-        found = torch.from_numpy(session.run(None, {"images": images.numpy()})[0]).softmax(1)
-        differences.append((found - expected).abs().max())
+    with explaining_failures("This network does not survive export"), torch.inference_mode():
+        exported = OnnxNetwork(content)
+        for batch, *size in ((1, rows, columns), *others):
+            images = torch.randn(batch, member.plan.in_channels, *size, generator=generator)
+            found, expected = (net(images).softmax(1) for net in (exported, member.network))
+            differences.append((found - expected).abs().max())
     difference = float(torch.stack(differences).max())
     if not difference <= _TOLERANCE:
         raise UserError(
             f"This network does not survive export: onnxruntime's probabilities differ from "
             f"torch's by {difference:.2g}. Nothing was written."
         )
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
-    return difference
+    return content, difference
 
 
-def _convert(member: Member) -> Any:
+def _convert(member: Member, free_sizes: bool) -> Any:
     # Sizes that need padding, and all differ, so that the tracer takes none of them for granted.
     rows = max(member.plan.patch_size) + 3
-    example = torch.zeros(2, member.plan.in_channels, rows, rows + 2 * member.network.stride + 2)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    size = (rows, rows + 2 * member.network.stride + 2) if free_sizes else member.plan.patch_size
+    free = {0: "batch", 2: "rows", 3: "columns"} if free_sizes else {0: "batch"}
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _silenced():
             program = torch.onnx.export(
                 member.network,
-                (example,),
+                (torch.zeros(2, member.plan.in_channels, *size),),
                 input_names=["images"],
                 output_names=["logits"],
-                dynamic_shapes=({0: "batch", 2: "rows", 3: "columns"},),
+                dynamic_shapes=(free,),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -73,14 +105,51 @@ def _convert(member: Member) -> Any:
     return program.model_proto
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The exporter reports each attempt, in logs, warnings and whole printed graphs."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(earlier)
+
+
+def _record(member: Member) -> dict[str, Any]:
+    """What prediction needs besides the network. It names no path, dataset or case."""
+    spec = member.spec
+    inputs = {*Plan.model_fields, "normalization", "window_hu"} - {"classes", "ignore_label"}
+    config = {
+        "data": spec.data.model_dump(mode="json", include=inputs),
+        "augment": {"flips": spec.augment.flips},
+        "scoring": spec.scoring.model_dump(mode="json"),
+        "trainer": {"precision": spec.trainer.precision},
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "outcome": "finished",
+        "config": config,
+        "plan": _nameless(member.plan).model_dump(mode="json"),
+        "train_scans": list(member.train_scans),  # hashes, for the leak guard
+    }
+
+
+def _nameless(plan: Plan) -> Plan:
+    return plan.model_copy(update={"dataset": "exported"})
+
+
 def _metadata(member: Member) -> dict[str, str]:
     plan = member.plan
     return {
+        "segexp": json.dumps(_record(member)),
         "segexp_version": version("segexp"),
         "synthetic": json.dumps(plan.synthetic),
         "classes": json.dumps(["background", *plan.class_names]),
         "label_ids": json.dumps([0, *plan.classes]),
-        "plan": plan.model_dump_json(),
+        "sliding_window": json.dumps(member.network.needs_sliding_window()),
+        "plan": _nameless(plan).model_dump_json(),
         "preprocessing": " ".join(_preprocessing(member)),
         "postprocessing": " ".join(_postprocessing(member)),
     }
@@ -118,6 +187,11 @@ def _preprocessing(member: Member) -> list[str]:
 
 
 def _normalisation(intensity: Intensity) -> str:
+    outliers = f"{describe_outliers(intensity.reach)}; then " if intensity.reach else ""
+    return outliers + _scaling(intensity)
+
+
+def _scaling(intensity: Intensity) -> str:
     if intensity.method == "zscore":
         return "subtract the volume's mean and divide by its standard deviation"
     if intensity.window_hu:
@@ -131,7 +205,5 @@ def _postprocessing(member: Member) -> list[str]:
         "argmax and look it up in label_ids."
     ]
     if member.spec.scoring.keeps_largest_component(member.plan):
-        longest = "through the most slices, of those with a fifth of the most voxels or more"
-        chosen = longest if member.plan.lone_ventricle else "with the most voxels"
-        steps.append(f"Keep the foreground's 6-connected 3D component {chosen}.")
+        steps.append(describe_rule(member.plan))
     return steps

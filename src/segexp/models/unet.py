@@ -95,7 +95,7 @@ class UNet(Network):
         if model.architecture != "unet":
             raise UserError(f"{model.architecture} is another network, and not this U-Net.")
         self.spec, self.in_channels, self.classes = spec, in_channels, classes
-        self.rescale = Rescale(in_channels) if spec.init.name == "pretrained" else nn.Identity()
+        self.rescale = Rescale(in_channels) if spec.init.weights else nn.Identity()
         self.encoder = encoder = build_encoder(spec, in_channels)
         self.stride = encoder.strides[-1]
 

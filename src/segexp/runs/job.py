@@ -8,14 +8,16 @@ from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
 from segexp.models.build import build_network, training_flops_per_slice
 from segexp.models.network import Network
+from segexp.models.pretraining.finetuning import load_whole, source_outputs
 from segexp.models.pretraining.transfer import Pretrained, transfer
 from segexp.models.unet import UNet
 from segexp.plugins import explaining_failures, is_plugin
 from segexp.records.folders import RunFolder
+from segexp.runs.finetuning import gentle, inherited_dataset, inherited_spec
 from segexp.runs.fingerprint import segmentation_folder
 from segexp.runs.leaks import learned_from, refuse_leak
 from segexp.runs.pretrained import load_pretrained
-from segexp.specs.train import TrainSpec
+from segexp.specs.train import OptimSpec, TrainSpec
 
 MAX_BATCH_PIXELS = 2**25
 
@@ -24,6 +26,11 @@ MAX_BATCH_PIXELS = 2**25
 class Job:
     spec: TrainSpec
     dataset: Dataset
+
+    def __post_init__(self) -> None:
+        if self.spec.init.name == "finetune":
+            object.__setattr__(self, "dataset", inherited_dataset(self.spec, self.dataset))
+            object.__setattr__(self, "spec", inherited_spec(self.spec))
 
     @property
     def study(self) -> str:
@@ -53,6 +60,12 @@ class Job:
         return dataset.description.default_steps
 
     @property
+    def optim(self) -> OptimSpec:
+        return (
+            gentle(self.spec, self.steps) if self.spec.init.name == "finetune" else self.spec.optim
+        )
+
+    @property
     def unused_options(self) -> list[str]:
         return self.spec.unused_options()
 
@@ -72,15 +85,38 @@ class Job:
     def build_network(self) -> Network:
         """The network with the weights that training starts from."""
         network = build_network(self.spec, self.dataset.plan, self.spec.seed)
-        if self.pretrained:
+        start, plan = self.pretrained, self.dataset.plan
+        if start and start.whole:
+            classes = start.whole[1].class_names, plan.class_names
+            load_whole(
+                network, start.weights, *classes, sigmoid=self.spec.model.output == "sigmoid"
+            )
+        elif start:
             assert isinstance(network, UNet)
-            transfer(self.pretrained, network, self.spec, self.dataset.plan)
+            transfer(start, network, self.spec, plan)
         return network
+
+    def starting_point(self) -> str | None:
+        """What `build_network` loads, in words."""
+        if not (start := self.pretrained):
+            return None
+        if not start.whole:
+            return f"Loaded the encoder of {start.source}. The decoder and heads start afresh."
+        names = self.dataset.plan.class_names
+        sources = source_outputs(start.whole[1].class_names, names)[1:]
+        kept = [name for name, source in zip(names, sources, strict=True) if source]
+        new = [name for name in names if name not in kept]
+        return (
+            f"Loaded the whole network of {start.source}, with its preprocessing. Outputs kept: "
+            f"{', '.join(kept) or 'none'}. New: {', '.join(new) or 'none'}. "
+            f"Peak rate: {self.optim.lr:.3g}."
+        )
 
 
 def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     """Raise now whatever would stop the run later."""
     job = Job(spec, dataset or open_dataset(spec.data))
+    spec = job.spec
     job.dataset.require("train")
     if spec.test:
         job.dataset.require("test")

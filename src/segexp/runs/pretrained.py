@@ -14,13 +14,11 @@ from segexp.errors import UserError
 from segexp.files import digest, file_error, replacing
 from segexp.models.pretraining.transfer import GREY_MEAN, GREY_STD, EncoderInput, Pretrained
 from segexp.models.timm_models import create_features
-from segexp.records.checkpoint import network_weights, read_checkpoint
+from segexp.records.checkpoint import read_trained
 from segexp.records.folders import RunFolder
 from segexp.records.formats import FORMAT_VERSION, Pretraining, check_format
 from segexp.specs.data import Plan
 from segexp.specs.network import NetworkSpec
-from segexp.specs.train import TrainSpec
-from segexp.user_code import warn_if_edited
 
 
 class KeptEncoder(BaseModel):
@@ -30,11 +28,15 @@ class KeptEncoder(BaseModel):
     spec: dict[str, Any]  # the network's `encoder_choices`
     epoch: int | float
     images_seen: int
-    top1: float
-    top5: float
+    top1: float | None = None  # a classifier's accuracy
+    top5: float | None = None
+    restoration_error: float | None = None  # after masked pretraining
+    train_flops: float | None = None
     synthetic: bool
     input_mean: tuple[float, float, float] = (GREY_MEAN,) * 3
     input_std: tuple[float, float, float] = (GREY_STD,) * 3
+    plan: Plan | None = None  # if it learned from scans: what they were made into
+    train_scans: list[str] = []  # and their hashes
 
 
 def keep_encoder(path: Path, encoder: nn.Module, record: KeptEncoder) -> None:
@@ -61,6 +63,8 @@ def read_kept(path: Path) -> KeptEncoder:
 def load_pretrained(spec: NetworkSpec) -> Pretrained | None:
     if spec.init.weights is None:
         return None
+    if spec.init.name == "finetune":
+        return _from_network(Path(spec.init.weights).expanduser(), whole=True)
     if spec.init.weights == "hub":
         return _from_hub(spec.model.encoder)
     run = RunFolder(path := Path(spec.init.weights).expanduser())
@@ -68,7 +72,8 @@ def load_pretrained(spec: NetworkSpec) -> Pretrained | None:
         if not run.summary.exists():
             raise UserError(f"{path} has not finished. Name one file, such as {kept[-1]}.")
         return _from_file(kept[-1])
-    return _from_run(run) if path.is_dir() else _from_file(path)
+    is_network = path.is_dir() or path.suffix == ".ckpt"
+    return _from_network(path, whole=False) if is_network else _from_file(path)
 
 
 def content_digest(pretrained: Pretrained) -> str:
@@ -85,34 +90,47 @@ def _from_file(path: Path) -> Pretrained:
     kept = read_kept(path)
     with safe_open(path, "pt") as file:
         weights = {name: file.get_tensor(name) for name in file.offset_keys()}
-    record = Pretraining(epoch=kept.epoch, images_seen=kept.images_seen, top1=kept.top1)
-    takes = EncoderInput.of_photos(kept.input_mean, kept.input_std)
-    return Pretrained(str(path), weights, kept.spec, takes, record)
+    record = Pretraining(**kept.model_dump(include={"epoch", "images_seen", "top1", "train_flops"}))
+    if kept.plan:
+        takes = EncoderInput.of_scans(kept.plan, {})
+    else:
+        takes = EncoderInput.of_photos(kept.input_mean, kept.input_std)
+    seen = frozenset(kept.train_scans)
+    return Pretrained(str(path), weights, kept.spec, takes, record, train_scans=seen)
 
 
-def _from_run(run: RunFolder) -> Pretrained:
-    if not run.checkpoint.is_file():
-        raise UserError(f"{run.path} is not a run folder: it has no checkpoints/last.ckpt.")
-    checkpoint = read_checkpoint(run.checkpoint)
-    record, weights = checkpoint["segexp"], network_weights(checkpoint)
-    if not run.summary.exists() or "plan" not in record:
-        raise UserError(f"The run {run.path} has not finished. Repeat its command first.")
-    warn_if_edited(record.get("user_code", {}), run.path)
-    summary, spec = run.read_summary(), TrainSpec.parse(record["config"])
-    if summary.status != "finished":
-        raise UserError(f"The run {run.path} {summary.status}, so it has no encoder to give.")
-    if spec.model.architecture != "unet":
-        raise UserError(f"{run.path} trained {spec.model.architecture}, which is not our U-Net.")
-    return Pretrained(
-        str(run.path),
-        {k.removeprefix("encoder."): v for k, v in weights.items() if k.startswith("encoder.")},
-        spec.encoder_choices(),
-        EncoderInput.of_scans(Plan.parse(record["plan"]), weights),
-        Pretraining(
-            epoch=round(record["history"][-1]["epoch"], 2),
+def _from_network(path: Path, *, whole: bool) -> Pretrained:
+    """A run's folder, or a checkpoint."""
+    trained, run = read_trained(path), RunFolder(path)
+    spec, plan, weights, record = trained.spec, trained.plan, trained.weights, Pretraining()
+    if path.is_dir():
+        if not run.summary.exists():
+            raise UserError(f"The run {path} has not finished. Repeat its command first.")
+        summary = run.read_summary()
+        if summary.status != "finished":
+            raise UserError(f"The run {path} {summary.status}, so it has no weights to give.")
+        record = Pretraining(
+            epoch=round(trained.record["history"][-1]["epoch"], 2),
             images_seen=summary.steps * summary.batch_size,
-        ),
-        frozenset(record["train_scans"]),
+            train_flops=summary.train_flops,
+        )
+    if not trained.has_architecture:
+        raise UserError(f"{path} does not say how to build its network. Train it in Python.")
+    if not whole and spec.model.architecture != "unet":
+        raise UserError(
+            f"{path} trained {spec.model.architecture}, which is not our U-Net. Use init=finetune."
+        )
+    encoder = {
+        k.removeprefix("encoder."): v for k, v in weights.items() if k.startswith("encoder.")
+    }
+    return Pretrained(
+        str(path),
+        weights if whole else encoder,
+        spec.encoder_choices(),
+        EncoderInput.of_scans(plan, weights),
+        record,
+        (spec, plan) if whole else None,
+        frozenset(trained.record["train_scans"]),
     )
 
 

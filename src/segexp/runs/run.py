@@ -16,18 +16,23 @@ from segexp.records.heartbeat import recording_progress
 from segexp.runs.fitting import fit
 from segexp.runs.job import Job
 from segexp.runs.mirroring import run_logger
-from segexp.runs.pretraining import PretrainingJob
+from segexp.runs.pretraining import ClassificationJob, MaskedJob, PretrainingJob
 from segexp.runs.ranks import Rank, as_rank_zero
 from segexp.runs.repair import repair
 from segexp.runs.tasks.base import Task
 from segexp.runs.tasks.classification import ClassificationTask
+from segexp.runs.tasks.masked import MaskedTask
 from segexp.runs.tasks.segmentation import SegmentationTask
 from segexp.specs.train import JobSpec
 from segexp.training.callbacks.monitor import OnProgress
 
 log = logging.getLogger(__name__)
 
-_TASKS: dict[type, type[Task]] = {Job: SegmentationTask, PretrainingJob: ClassificationTask}
+_TASKS: dict[type, type[Task]] = {
+    Job: SegmentationTask,
+    ClassificationJob: ClassificationTask,
+    MaskedJob: MaskedTask,
+}
 
 
 def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any:
@@ -35,6 +40,7 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
     task, spec, folder = _TASKS[type(job)](job), job.spec, job.folder
     if summary := task.finished_summary():
         log.info("This run is already done.")
+        folder.make_newest()
         return summary
     hardware = Hardware.choose(spec.trainer.accelerator, spec.trainer.precision)
     rank = Rank.of_this_process(spec.trainer, hardware.device.type == "cuda", folder.path)
@@ -59,6 +65,8 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
                     on_progress(step, total, loss)
 
             if not _is_trained(folder):
+                if start := task.starting_point():
+                    log.info("%s", start)
                 with as_rank_zero(rank, follow):
                     fit(task, hardware, logger or DummyLogger(), report)
             return task.write_results(hardware, logger)

@@ -9,6 +9,10 @@ from segexp.specs.base import Part, Spec, built_in_or_plugin
 
 _ARCHITECTURES = ("unet", "dynunet", "segresnet", "swin_unetr")
 _UNET_PARTS = ("block", "downsampling", "upsampling", "skip", "lateral", "stem")
+_TAKEN_BY = {
+    "pretrained": {"weights", "decoder", "freeze", "encoder_lr_scale"},
+    "finetune": {"weights", "lr_scale"},
+}
 MAX_WIDTH = 8
 MAX_CHANNELS = 4096
 _CHANNEL_STEPS = {"segresnet": 8, "swin_unetr": 12}
@@ -30,11 +34,13 @@ class SkipSpec(Part):
 
 
 class InitSpec(Spec):
-    name: InitScheme | Literal["pretrained"] = "he_fan_out"
+    name: InitScheme | Literal["pretrained", "finetune"] = "he_fan_out"
     heads: Literal["prior", "scheme"] = "scheme"
     """`prior` starts every variant at the same logits, mostly background; `scheme` as the rest."""
     weights: str | None = None
-    """For `init=pretrained`: an encoder file from `pretrain`, a run folder, or `hub`."""
+    """A run; an exported .ckpt; for `init=pretrained` also an encoder file, or `hub`."""
+    lr_scale: PositiveFloat = 0.1
+    """For `init=finetune`: the learning rate as a multiple of optim.lr."""
     decoder: InitScheme = "he_fan_out"
     """For `init=pretrained`: the scheme for all that is not pretrained."""
     freeze: bool = False
@@ -44,17 +50,18 @@ class InitSpec(Spec):
 
     @property
     def scheme(self) -> InitScheme:
-        return self.decoder if self.name == "pretrained" else self.name
+        return self.decoder if self.name == "pretrained" or self.name == "finetune" else self.name
 
     @model_validator(mode="after")
-    def _pretrained_options_need_pretrained(self) -> Self:
-        if self.name == "pretrained":
-            if self.weights is None:
-                raise ValueError("init=pretrained needs init.weights=FILE.")
-            if self.freeze and self.encoder_lr_scale != 1:
-                raise ValueError("init.encoder_lr_scale has no effect with init.freeze=true.")
-        elif idle := sorted(self.changed() - {"name", "heads"}):
-            raise ValueError(f"init.{idle[0]} has no effect without init=pretrained.")
+    def _options_have_their_scheme(self) -> Self:
+        taken = _TAKEN_BY.get(self.name, set())
+        if taken and self.weights is None:
+            raise ValueError(f"init={self.name} needs init.weights=RUN.")
+        if self.freeze and self.encoder_lr_scale != 1:
+            raise ValueError("init.encoder_lr_scale has no effect with init.freeze=true.")
+        if idle := sorted(self.changed() - {"name", "heads"} - taken):
+            takers = " or ".join(f"init={k}" for k, keys in _TAKEN_BY.items() if idle[0] in keys)
+            raise ValueError(f"init.{idle[0]} has no effect without {takers}.")
         return self
 
 

@@ -1,18 +1,26 @@
 """Everything that describes one pretraining run."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from segexp.specs.augment import AugmentSpec
 from segexp.specs.base import AxisValue, Spec, Text
-from segexp.specs.data import Pixels
+from segexp.specs.data import DataSpec, Pixels
 from segexp.specs.train import JobSpec
 
 DEFAULT_EPOCHS = 10
-# Options that the shared groups bring along, and that a classifier has no use for.
+# Options that the shared groups bring along, and that pretraining has no use for.
 SEGMENTATION_ONLY = (
-    *("upsampling", "lateral", "skip.decoder", "model.output", "model.deep_supervision"),
-    *("init.heads", "init.weights", "init.decoder", "init.freeze", "init.encoder_lr_scale"),
+    *("model.output", "model.deep_supervision", "data.foreground_share", "data.rare_share"),
+    *(
+        "init.heads",
+        "init.lr_scale",
+        "init.weights",
+        "init.decoder",
+        "init.freeze",
+        "init.encoder_lr_scale",
+    ),
     *(
         "trainer.max_pflop",
         "trainer.validations",
@@ -21,6 +29,7 @@ SEGMENTATION_ONLY = (
     ),
     *("logger.images", "logger.cases"),
 )
+NOT_FOR_CLASSIFIERS = (*SEGMENTATION_ONLY, "upsampling", "lateral", "skip.decoder")
 
 
 class PhotoSpec(Spec):
@@ -36,19 +45,48 @@ class PhotoSpec(Spec):
     """Loading processes per device; by default one for a CPU, and the spare cores for a GPU."""
 
 
-class PretrainSpec(JobSpec):
-    data: PhotoSpec = PhotoSpec()
+class EncoderSpec(JobSpec):
+    """What the tasks of `pretrain` have in common."""
+
     keep_epochs: tuple[NonNegativeInt, ...] = (0, 1, 2, 5, 10, 20, 50, 100, 150, 200, 250, 300)
     """The epochs whose encoder is kept, besides the last."""
-    label_smoothing: float = Field(0.1, ge=0, lt=1)
-    """The share of each target that is spread over all classes."""
     axes: dict[str, AxisValue] = {}
 
     @model_validator(mode="after")
     def _can_be_pretrained(self) -> Self:
         if self.model.architecture != "unet":
             raise ValueError(f"pretrain trains U-Net encoders, and not {self.model.architecture}.")
-        if self.init.name == "pretrained":
-            raise ValueError("pretrain starts from random weights. Leave out init=pretrained.")
+        if self.init.weights:
+            raise ValueError(
+                f"pretrain starts from random weights. Leave out init={self.init.name}."
+            )
+        return self
+
+
+class PretrainSpec(EncoderSpec):
+    task: Literal["classification"] = "classification"
+    """Classify photographs; or `masked`, to restore hidden parts of a dataset's own scans."""
+    data: PhotoSpec = PhotoSpec()
+    label_smoothing: float = Field(0.1, ge=0, lt=1)
+    """The share of each target that is spread over all classes."""
+
+    @model_validator(mode="after")
+    def _batch_divides(self) -> Self:
         self.trainer.require_even_shares(self.data.batch_size)
         return self
+
+
+class MaskSpec(Spec):
+    share: float = Field(0.6, gt=0, lt=1)
+    """The share of each patch that is hidden."""
+    block: int = Field(8, ge=1, le=64)
+    """The side of the squares that are hidden, in pixels."""
+
+
+class MaskedSpec(EncoderSpec):
+    task: Literal["masked"] = "masked"
+    data: DataSpec = DataSpec()
+    unlabelled: Text | None = None
+    """A folder of more scans, which have no labels."""
+    augment: AugmentSpec = AugmentSpec()
+    mask: MaskSpec = MaskSpec()

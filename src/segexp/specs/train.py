@@ -92,6 +92,11 @@ class TrainerSpec(Spec):
     def world_size(self) -> int:
         return self.devices * self.num_nodes
 
+    @property
+    def graphed(self) -> bool:
+        """Whether steps are captured, where the device is a GPU."""
+        return self.cuda_graphs and self.world_size == 1
+
     def require_even_shares(self, batch_size: int) -> None:
         if batch_size % self.world_size:
             raise UserError(

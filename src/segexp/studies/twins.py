@@ -54,7 +54,7 @@ def _what_shows_only_later(job: Job) -> str:
     steps = np.linspace(0, job.steps - 1, _RATES).round().tolist()
     later = {"precision", "stop_collapsed", "gradient_clip_val", "accumulate_grad_batches"}
     return digest(
-        [job.steps, *(learning_rate(spec.optim, step, job.steps) for step in steps)],
+        [job.steps, *(learning_rate(job.optim, step, job.steps) for step in steps)],
         [dataset.batch_size, dataset.content_digest("train"), dataset.content_digest("val")],
         [spec.trainer.model_dump(include=later), spec.callbacks.model_dump()],
         [spec.scoring.keeps_largest_component(dataset.plan), spec.scoring.flips],

@@ -17,6 +17,7 @@ from segexp.models.unet import UNet
 from segexp.records.formats import Pretraining
 from segexp.specs.data import Intensity, Plan
 from segexp.specs.network import NetworkSpec
+from segexp.specs.train import TrainSpec
 
 # Of ImageNet's brightness, which runs from 0 to 1. A z-score stands for a picture with these.
 GREY_MEAN, GREY_STD = 0.449, 0.226
@@ -62,6 +63,7 @@ class Pretrained:
     choices: dict[str, Any]  # the `encoder_choices` that they were trained under
     takes: EncoderInput
     record: Pretraining = field(default_factory=Pretraining)
+    whole: tuple[TrainSpec, Plan] | None = None  # a whole network's; `weights` are then all of it
     train_scans: frozenset[str] = frozenset()  # hashes of every scan that they have learned from
 
 

@@ -30,9 +30,13 @@ class Task(ABC):
     def callbacks(self) -> list[pl.Callback]:
         """The task's own. A CUDA graph must be able to replay them."""
 
+    def starting_point(self) -> str | None:
+        """The trained weights that it starts from, in words."""
+        return None
+
     def obstacle_to_graph(self, module: Any) -> str | None:
         """What in the module keeps its step from being one CUDA graph."""
-        return None
+        return "your own parts may not be replayable" if self.job.spec.has_plugins else None
 
     def checkpoint_record(self) -> dict[str, Any]:
         """Plain values that say more about the weights than the config does."""

@@ -29,15 +29,16 @@ class SegmentationTask(Task):
 
     def build_module(self) -> SegmentationModule:
         spec, network = self.job.spec, self.job.build_network()
-        module = SegmentationModule(network, spec.loss, spec.optim, spec.scoring.largest_component)
+        module = SegmentationModule(
+            network, spec.loss, self.job.optim, spec.scoring.largest_component
+        )
         module.follow(self.job.dataset.plan)
         return module
 
     def build_data(self) -> SegmentationDataModule:
         spec, trainer = self.job.spec, self.job.spec.trainer
-        graphed = trainer.cuda_graphs and trainer.world_size == 1
         return SegmentationDataModule(
-            self.job.dataset, spec.augment, spec.seed, trainer.validation_cases, graphed
+            self.job.dataset, spec.augment, spec.seed, trainer.validation_cases, trainer.graphed
         )
 
     def validation_steps(self) -> Collection[int]:
@@ -48,6 +49,9 @@ class SegmentationTask(Task):
         plan = self.job.dataset.plan
         recorder = GradientRecorder(self.job.folder.gradients, (plan.in_channels, *plan.patch_size))
         return [recorder] if self.job.spec.trainer.record_gradients else []
+
+    def starting_point(self) -> str | None:
+        return self.job.starting_point()
 
     def obstacle_to_graph(self, module: SegmentationModule) -> str | None:
         spec, plan = self.job.spec, self.job.dataset.plan

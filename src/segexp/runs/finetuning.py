@@ -1,0 +1,71 @@
+"""`init=finetune`: a run takes over another's whole network, and the input that it expects."""
+
+from collections.abc import Set
+from functools import reduce
+
+from segexp.data.dataset import Dataset
+from segexp.errors import UserError
+from segexp.runs.pretrained import load_pretrained
+from segexp.specs.data import Plan
+from segexp.specs.network import NetworkSpec
+from segexp.specs.train import OptimSpec, TrainSpec
+
+# The options, and the plan's fields of the same names, that decide what the network is given.
+_GRID = ("spacing_mm", "resize", "crop", "context", "repeat_channels")
+_WARMUP_STEPS = 50  # the optimiser's state starts empty, so its first steps are its largest
+
+
+def inherited_spec(spec: TrainSpec) -> TrainSpec:
+    source, _ = _source(spec)
+    network = {name: getattr(source, name) for name in NetworkSpec.model_fields if name != "init"}
+    inputs = {name: getattr(source.data, name) for name in (*_GRID, "normalization", "window_hu")}
+    return spec.model_copy(update=network | {"data": spec.data.model_copy(update=inputs)})
+
+
+def inherited_dataset(spec: TrainSpec, dataset: Dataset) -> Dataset:
+    (_, trained), own = _source(spec), dataset.plan
+    if len(trained.intensity) != len(own.intensity):
+        raise UserError(
+            f"{spec.init.weights} takes {len(trained.intensity)} channels, and these scans have "
+            f"{len(own.intensity)}. init=pretrained can adapt its encoder to them."
+        )
+    pairs = list(zip(trained.intensity, own.intensity, strict=True))
+    if any(theirs.hounsfield != ours.hounsfield for theirs, ours in pairs):
+        raise UserError(
+            f"Either these scans or those of {spec.init.weights} are CT, and not both, so its "
+            "normalisation does not fit. init=pretrained can adapt its encoder."
+        )
+    fields = {name: getattr(trained, name) for name in _GRID}
+    if spec.data.patch_size is None:
+        fields |= {"patch_size": trained.patch_size, "whole_slices": trained.whole_slices}
+    # Scans are normalised as they were there, and `predict` accepts those like these.
+    fields["intensity"] = tuple(t.model_copy(update={"bulks": o.bulks}) for t, o in pairs)
+    return dataset.planned_as(own.model_copy(update=fields))
+
+
+def gentle(spec: TrainSpec, steps: int) -> OptimSpec:
+    warmup = max(spec.optim.warmup, min(_WARMUP_STEPS / steps, 0.5))
+    return spec.optim.model_copy(
+        update={"lr": spec.optim.lr * spec.init.lr_scale, "warmup": warmup}
+    )
+
+
+def refuse_overruled(spec: TrainSpec, typed: Set[str]) -> None:
+    """A typed choice that the trained network would replace is a mistake."""
+    inherited = inherited_spec(spec)
+    for key in sorted(typed):
+        asked, taken = (
+            reduce(lambda part, name: getattr(part, name, None), key.split("."), one)
+            for one in (spec, inherited)
+        )
+        if asked != taken:
+            raise UserError(
+                f"'{key}' has no effect with init=finetune, which takes it from "
+                f"{spec.init.weights}. Leave it out."
+            )
+
+
+def _source(spec: TrainSpec) -> tuple[TrainSpec, Plan]:
+    pretrained = load_pretrained(spec)
+    assert pretrained and pretrained.whole
+    return pretrained.whole

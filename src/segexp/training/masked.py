@@ -1,0 +1,53 @@
+"""The LightningModule that learns to restore hidden squares of a scan."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segexp.models.network import Network
+from segexp.seeds import forked_generators
+from segexp.specs.pretrain import MaskSpec
+from segexp.training.module import Optim, TaskModule
+
+
+class MaskedModule(TaskModule):
+    """A batch is a dict with `image`. The network has an output for each of its channels."""
+
+    def __init__(self, network: Network, optim: Optim, mask: MaskSpec) -> None:
+        super().__init__(optim)
+        self.network, self.mask = network.place("cpu"), mask
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The restored images, and where they were hidden. All channels share one mask."""
+        rows, columns = images.shape[-2:]
+        blocks = (math.ceil(side / self.mask.block) for side in (rows, columns))
+        hidden = (
+            torch.rand(len(images), 1, *blocks, device=images.device) < self.mask.share
+        ).float()
+        hidden = F.interpolate(hidden, scale_factor=float(self.mask.block))[..., :rows, :columns]
+        return self.network(images * (1 - hidden)).float(), hidden
+
+    def batch_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        images = batch["image"]
+        return _error(images, *self(images))
+
+    def outer_layers(self) -> list[nn.Module]:
+        return [*self.network.input_layers(), *self.network.logit_layers()]
+
+    def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int = 0) -> None:
+        images = batch["image"]
+        with forked_generators(batch_idx, self.device):  # the same squares at every epoch
+            restored, hidden = self(images)
+        scores = {
+            "val/error": _error(images, restored, hidden),
+            "val/constant": (restored.std() < 1e-6).float(),
+        }
+        self.log_dict(scores, batch_size=len(images), sync_dist=True)
+
+
+def _error(images: Tensor, restored: Tensor, hidden: Tensor) -> Tensor:
+    """The mean square over hidden pixels."""
+    return ((restored - images).square() * hidden).mean() / hidden.mean().clamp(min=1e-6)
