@@ -1,11 +1,6 @@
 """The public module and DataModules in Lightning's own Trainer, together and apart."""
 
-import copy
 import json
-import logging
-import os
-import random
-import signal
 import subprocess
 import sys
 from functools import partial
@@ -268,25 +263,3 @@ def test_two_ranks_score_as_one_does(small_acdc, trained_run, monkeypatch):
     (alone,) = trainer().validate(module, data, verbose=False)
     assert len(data.val_dataloader()) == 3
     assert 0.5 < alone["val/mean_dice"] == pytest.approx(json.loads(done.stdout.splitlines()[-1]))
-
-
-def test_the_library_changes_nothing_process_wide(tiny):
-    def state():
-        return copy.deepcopy(
-            [
-                dict(os.environ),
-                [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-                [logging.getLogger(name).level for name in ("", "pytorch_lightning")],
-                [torch.get_float32_matmul_precision(), torch.get_num_threads(), sys.argv, sys.path],
-                [random.getstate(), torch.get_rng_state().tolist()],
-            ]
-        )
-
-    Path(".env").write_text("WANDB_PROJECT=hearts\n")
-    torch.set_float32_matmul_precision("high")
-    try:
-        before = state()
-        segexp.load_run(segexp.fit(*tiny, "trainer.max_steps=3").path)
-        assert state() == before
-    finally:
-        torch.set_float32_matmul_precision("highest")

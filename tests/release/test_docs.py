@@ -11,7 +11,7 @@ import pytest
 
 from segexp.__main__ import VERBS, main
 from segexp.cli.verb import parse_options
-from segexp.records.folders import run_folders
+from segexp.records.folders import RunFolder, run_folders
 
 TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
@@ -83,24 +83,64 @@ def test_links_and_scripts_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def write_files_of(page):
+    for block in blocks(page, "(?:python|yaml)"):
+        if block.startswith("# "):
+            path = Path(block.splitlines()[0].removeprefix("# "))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(block)
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.stderr == ""
+    return done.stdout
+
+
+def test_a_stranger_can_compare_four_ideas_with_the_baseline(small_acdc):
+    write_files_of(EXTENDING)
+    shown = [shlex.split(one) for block in blocks(EXTENDING, "sh") for one in commands(block)]
+    (study,) = (command for command in shown if "sweeps=ideas" in command)
+    small = ("trainer.max_steps=2", "data.patch_size=64", "data.spacing_mm=4", "logger=none")
+    few = (f"data.root={small_acdc}", "seed=0", "tune=none", "budgets=1", "study=ideas")
+    # As the installed command does, this leaves the working folder off Python's path.
+    assert "Against idea=baseline" in python("-P", "-m", "segexp", *study, *small, *few)
+    summaries = {
+        s.variant: s for s in map(RunFolder.read_summary, run_folders(Path("outputs/ideas")))
+    }
+    assert len(summaries) == 5
+    assert len({summary.parameters.trainable for summary in summaries.values()}) == 4
+    assert "stem" in summaries["idea=attention_unet"].unused_options
+    assert "deep_supervision" in Path("outputs/ideas/report/report.html").read_text()
+    assert (
+        blocks(TOP / "README.md", "python")[0].partition("class ")[2]
+        in blocks(EXTENDING, "python")[0]
+    )
+
+
+@pytest.mark.parametrize("command", commands(blocks(EXTENDING, "sh")[2]))
+def test_libraries_parts_work_as_shown(command, tiny):
+    assert main([*shlex.split(command), *tiny, "trainer.max_steps=2"]) == 0
+
+
+def test_ten_lines_train_monais_network_in_a_stock_trainer(small_acdc, capsys):
+    (script, _) = blocks(TOP / "docs/lightning.md", "python")
+    assert len([line for line in script.splitlines() if line and line[0] != "#"]) <= 10
+    Path("ACDC").symlink_to(small_acdc)
+    exec(script.replace("600", "8"), {})
+    assert "val/mean_dice" in capsys.readouterr().out
+
+
 def test_a_stranger_can_add_a_skip_and_a_dataset(small_acdc, tmp_path):
-    for block in blocks(EXTENDING, "(?:python|yaml)"):
-        path = tmp_path / block.splitlines()[0].removeprefix("# ")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(block)
+    write_files_of(EXTENDING)
     for name, patient in zip("abcde", sorted(small_acdc.glob("training/*")), strict=True):
         (tmp_path / "scans" / name).mkdir(parents=True)
         for file, suffix in (("scan", ""), ("mask", "_gt")):
             source = patient / f"{patient.name}_frame01{suffix}.nii.gz"
             (tmp_path / "scans" / name / f"{file}.nii.gz").symlink_to(source)
 
-    def python(*arguments):
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-        assert done.stderr == ""
-        return done.stdout
-
     small = ("trainer.max_steps=3", "model.channels=4", "logger=none")
-    check, sweep = map(shlex.split, commands(blocks(EXTENDING, "sh")[0]))
+    check, sweep = map(shlex.split, commands(blocks(EXTENDING, "sh")[-1]))
     assert "No problems found" in python("-m", "segexp", *check)
     assert "Against skip=none" in python("-m", "segexp", *sweep, *small)
     (study,) = (path.parent for path in tmp_path.glob("outputs/*/study.json"))

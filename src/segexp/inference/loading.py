@@ -59,7 +59,7 @@ def load_run(
     """Load a run, or an ensemble: several runs, or the variant's folder that holds its folds.
 
     An exported file or a checkpoint of `SegmentationModule` serves as a run. If that wrapped your
-    own module, pass one like it as `network`. Options left out are as the first run was last scored.
+    own module, pass one like it as `network`. Options left out are as the first run was scored.
     """
     members = [load_member(folder, copy.deepcopy(network)) for folder in find_runs(folders)]
     first = members[0]

@@ -72,10 +72,11 @@ class Segmenter:
 
     def record(self) -> SegmenterRecord:
         return SegmenterRecord(
-            runs=["/".join(member.folder.resolve().parts[-3:]) for member in self.members],
+            runs=[_run_name(member.folder) for member in self.members],
             dataset=self.plan.dataset,
             synthetic=self.plan.synthetic,
             classes=self.plan.classes,
+            regions=self.plan.regions,
             flips=self.scoring.flips,
             largest_component=self.largest_component,
         )
@@ -169,3 +170,8 @@ def sliding_window(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Pl
     for down, across in product(*spans):
         total[..., down, across] += softmax(images[..., down, across]) * weights
     return (total / total.sum(1, keepdim=True))[..., :rows, :columns]
+
+
+def _run_name(path: Path) -> str:
+    """`study/variant/folder`, or an exported file's name."""
+    return path.name if path.is_file() else "/".join(path.resolve().parts[-3:])
