@@ -15,6 +15,8 @@ VERBS = {
     "analyze": "Gradient flow, Fourier and filter analysis of a run",
     "report": "Verdicts, tables and figures for a study",
     "dashboard": "Create a study's W&B workspace",
+    "status": "What studies are here, and what is running",
+    "clean": "List what can go, and remove it when told to",
     "export": "Write a run's network as one file, to hand over",
 }
 
