@@ -12,7 +12,6 @@ from torch import nn
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.photos.folders import PhotoSet, find_photos
 from segexp.data.photos.shapes import generated_shapes
-from segexp.data.unlabelled import without_labels
 from segexp.errors import Problems, UserError
 from segexp.files import digest
 from segexp.inference.listing import find_scans
@@ -21,6 +20,7 @@ from segexp.models.pretraining.classifier import Classifier
 from segexp.models.unet import UNet
 from segexp.records.folders import RunFolder
 from segexp.runs.fingerprint import pretraining_folder
+from segexp.runs.unlabelled import without_labels
 from segexp.specs.pretrain import DEFAULT_EPOCHS, EncoderSpec, MaskedSpec, PretrainSpec
 
 _DEFAULT_SIDES = (32, 128)
