@@ -14,6 +14,7 @@ from torch import Tensor
 
 from segexp.data.grid import Grid, as_input, neighbours
 from segexp.data.labels import LabelScheme
+from segexp.data.many_classes import MANY_CLASSES, class_softmax
 from segexp.data.planning.components import keep_structures
 from segexp.errors import UserError
 from segexp.hardware import Hardware
@@ -102,6 +103,7 @@ class Segmenter:
         labels = np.empty(image.shape, np.uint8)
         # A few slices at a time, so that a whole volume of probabilities is never held.
         pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
+        pixels *= max((len(self.plan.classes) + 1) // MANY_CLASSES, 1)
         chunk = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
         for start in range(0, len(slices), chunk):
             part = slice(start, min(start + chunk, len(slices)))
@@ -149,7 +151,7 @@ class Segmenter:
         def softmax(images: Tensor) -> Tensor:
             with self.hardware.autocast():
                 logits = network(as_input(images, plan))
-            return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
+            return class_softmax(logits)
 
         tiled = self._tiles[member_index]
         return sliding_window(softmax, stacks, plan) if tiled else softmax(stacks)
