@@ -53,7 +53,7 @@ def gentle(spec: TrainSpec, steps: int) -> OptimSpec:
 def refuse_overruled(spec: TrainSpec, typed: Set[str]) -> None:
     """A typed choice that the trained network would replace is a mistake."""
     inherited = inherited_spec(spec)
-    for key in sorted(typed):
+    for key in sorted(typed - {"data"}):
         asked, taken = (
             reduce(lambda part, name: getattr(part, name, None), key.split("."), one)
             for one in (spec, inherited)

@@ -21,6 +21,7 @@ from segexp.models.unet import UNet
 from segexp.records.folders import RunFolder
 from segexp.runs.fingerprint import pretraining_folder
 from segexp.runs.unlabelled import without_labels
+from segexp.seeds import derive_seed
 from segexp.specs.pretrain import DEFAULT_EPOCHS, EncoderSpec, MaskedSpec, PretrainSpec
 
 _DEFAULT_SIDES = (32, 128)
@@ -153,8 +154,9 @@ class MaskedJob(PretrainingJob):
             self.spec.model_copy(update={"model": plain_head}),
             self.scans.plan.in_channels,
         )
-        with seeded(spec.seed, "construction"):
-            network = UNet(channels, channels, spec, seed=spec.seed)
+        seed = derive_seed(spec.seed, "masked")  # or epoch 0 would be a run's own first weights
+        with seeded(seed, "construction"):
+            network = UNet(channels, channels, spec, seed=seed)
         nn.init.zeros_(network.head.conv.weight)
         return network
 
