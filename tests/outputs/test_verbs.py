@@ -1,10 +1,11 @@
 """Each verb, into a folder that holds the user's own files."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
-from segexp import analyze, evaluate, export
+from segexp import analyze, evaluate, export, report
 
 
 def files(folder):
@@ -54,3 +55,18 @@ def test_a_file_in_the_way_is_refused_before_the_work(trained_run, verb, name, o
     assert not out
     assert name in errors
     assert files("mine") == mine
+
+
+def test_report_keeps_a_users_files_and_a_studys_own_report_goes_on(capsys):
+    shutil.copytree(Path(__file__).parents[1] / "release/format1/study", "study")
+    mine = put("mine/figures/cost.pdf", "mine/tables/verdicts.tex")
+    assert report.main(["study=study", "output=mine"]) == 2
+    assert "figures/cost.pdf" in capsys.readouterr().err
+    assert files("mine") == mine
+
+    put("study/report/figures/cost.pdf", "study/report/tables/verdicts.tex")
+    assert report.main(["study=study"]) == 0
+    assert "figures/cost.pdf" in capsys.readouterr().err
+    for name in ("figures/cost.pdf", "tables/verdicts.tex"):
+        assert Path("study/report", name).read_text() == "mine"
+    assert Path("study/report/new/figures/cost.pdf").read_bytes().startswith(b"%PDF")

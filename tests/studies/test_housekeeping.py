@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -227,6 +228,9 @@ def test_clean_leaves_cache_entries_in_use_and_what_is_not_segexps(cache, shown)
         write_text(path, "x" * 2000)
     lease(idle, "hippocampus", Holder())
     lease(here, "acdc", holder := Holder())
+    threads = threading.active_count()
+    lease(here, "acdc", holder)
+    assert threading.active_count() <= threads
     Lease(dataset="synapse", machine="another").write(leases_of(far) / "far.json")
     assert re.search(r"cached slices +hippocampus +2 kB .* can go", shown(clean))
     assert shown(clean, "remove=true").count("stays: in use") == 3

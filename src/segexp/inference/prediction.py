@@ -82,7 +82,7 @@ class _ProbabilityStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self.file = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         self._blocks: dict[int, list[tuple[Place, int, int]]] = defaultdict(list)
 
     def add(self, place: Place, probabilities: Tensor) -> None:

@@ -147,7 +147,11 @@ class Output:
         aside = self.folder / f"earlier-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         for name in sorted(names, key=lambda name: name == self.main_file):
             _move(self.folder / name, aside / name)
-        log.info("The earlier files may hold changes of yours, so they were moved to %s.", aside)
+        log.info(
+            "The files that this replaces may hold changes of yours, so they were moved to %s. "
+            "Any others from before are left as they are, and no longer updated.",
+            aside,
+        )
 
     def _in_the_way(self, names: Iterable[str]) -> list[str]:
         if self.overwrite:
