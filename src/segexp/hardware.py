@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,8 +16,6 @@ from segexp.errors import UserError
 log = logging.getLogger(__name__)
 
 _BUILDS = "https://pytorch.org/get-started/locally"
-
-Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,6 @@ class Hardware:
         return Hardware(
             torch.device(device), native if precision == "auto" else precision == "bf16"
         )
-
-    def place(self, network: Module) -> Module:
-        """On the device and in the layout that convolutions are fastest in. Changes `network`."""
-        return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def autocast(self) -> torch.autocast:
         # Cached casts would outlive the capture of a CUDA graph.

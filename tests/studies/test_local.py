@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from segexp import train
-from segexp.files import read_yaml
 from segexp.records.folders import run_folders
+from segexp.typed_files import read_yaml
 
 STUDY = Path("outputs/study")
 

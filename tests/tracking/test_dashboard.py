@@ -78,4 +78,4 @@ def test_the_workspace_finds_a_study_under_the_name_that_its_runs_were_sent_with
     workspace = create_dashboard(DashboardSpec(study=str(study), dry_run=True)).workspace
     sent = workspace.name + workspace._to_model().spec.model_dump_json()
     assert "Mustermann" not in sent
-    assert PrivacyFilter(study, {}).name(name) in sent
+    assert PrivacyFilter(study).name(name) in sent

@@ -22,6 +22,7 @@ from segexp.specs.logger import LoggerSpec
 from segexp.specs.report import DashboardSpec
 from segexp.tracking.dashboard import create_dashboard
 from segexp.tracking.loggers import log_histograms, open_logger
+from segexp.tracking.privacy import PrivacyFilter
 from segexp.tracking.wandb_logger import PrivateWandbLogger
 
 SECRET = "Mustermann"
@@ -56,7 +57,7 @@ def logged(folder):
 
 
 def opened(name="wandb", folder=Path()):
-    return open_logger(LoggerSpec(name=name), folder, Path(), "study", "variant", {})
+    return open_logger(LoggerSpec(name=name), folder, PrivacyFilter(Path()), "study", "variant", {})
 
 
 def merged(log, kind, *path):

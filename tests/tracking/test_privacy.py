@@ -4,6 +4,7 @@ import json
 import random
 import typing
 
+import pandas as pd
 import pytest
 from pydantic import BaseModel
 
@@ -24,7 +25,7 @@ LABELS |= {"data.classes", "data.class_order", "model.architecture", "model.enco
 
 @pytest.fixture
 def privacy(tmp_path):
-    return PrivacyFilter(tmp_path, {"name": "folder", "root": f"/scans/{SECRET}_2019"})
+    return PrivacyFilter(tmp_path, [{"name": "folder", "root": f"/scans/{SECRET}_2019"}])
 
 
 def text_fields(kind, prefix=""):
@@ -83,11 +84,24 @@ def test_ordinary_names_and_numbers_pass_unchanged(privacy):
 def test_pseudonyms_are_stable_distinct_and_a_studys_own(privacy, tmp_path_factory):
     first, second = (privacy.name(f"data.patient_pattern={name}") for name in "ab")
     assert first != second
-    assert PrivacyFilter(privacy.study, {}).name("data.patient_pattern=a") == first
-    assert PrivacyFilter(tmp_path_factory.mktemp("x"), {}).name("data.patient_pattern=a") != first
+    assert PrivacyFilter(privacy.study).name("data.patient_pattern=a") == first
+    assert PrivacyFilter(tmp_path_factory.mktemp("x")).name("data.patient_pattern=a") != first
 
 
 def test_long_names_are_shortened_and_stay_distinct(privacy):
     names = {privacy.name("x" * 130 + last) for last in "ab"}
     assert [len(name) for name in names] == [128, 128]
     assert privacy.name("x" * 128) == "x" * 128
+
+
+def test_no_datasets_folder_is_in_a_name_a_table_or_an_answer(tmp_path):
+    (tmp_path / f"{SECRET} 2").mkdir()
+    (tmp_path / "data").symlink_to(tmp_path / f"{SECRET} 2")
+    roots = [tmp_path / "data", f"/home/erika/{SECRET}"]
+    privacy = PrivacyFilter(tmp_path, [{"name": "folder", "root": str(root)} for root in roots])
+    names = [f"{SECRET} 2-init", f"mine-{SECRET}", f"/home/erika/{SECRET}-init", SECRET]
+    sent = privacy.table(pd.DataFrame({"dataset": names}))["dataset"]
+    assert sent.nunique() == 4
+    assert not sent.str.contains(f"{SECRET}|erika").any()
+    assert not privacy.allows(f"It is better on {SECRET}.")
+    assert privacy.allows("data.context=1 is better by 0.02.")

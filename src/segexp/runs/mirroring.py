@@ -1,6 +1,6 @@
 """What a run tells its logger. Images and case names go only on request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,9 @@ from pytorch_lightning.loggers import Logger
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Summary
 from segexp.records.tables import read_table
-from segexp.specs.train import JobSpec
+from segexp.specs.train import JobSpec, TrainSpec
 from segexp.tracking.loggers import open_logger
+from segexp.tracking.privacy import PrivacyFilter
 from segexp.tracking.wandb_logger import PrivateWandbLogger
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def run_logger(
     config["data"] |= data
     if "fold" in config["data"]:
         config["fold"] = config["data"]["fold"]
-    return open_logger(spec.logger, folder.path, folder.study, study, variant, config)
+    privacy = PrivacyFilter(folder.study, [config["data"]])
+    return open_logger(spec.logger, folder.path, privacy, study, variant, config)
 
 
 def mirror_results(
@@ -63,12 +65,14 @@ def mirror_scores(logger: Logger | None, folder: RunFolder, summary: Summary) ->
             logger.log_table("cases", read_table(folder.cases))
 
 
-def mirror_report(spec: JobSpec, study: Path, name: str, report: "Report") -> None:
-    """A study's verdicts, as one more W&B run. `spec` is any of its runs'."""
+def mirror_report(
+    spec: TrainSpec, study: Path, name: str, report: "Report", others: Sequence[TrainSpec] = ()
+) -> None:
+    """A study's verdicts, as one more W&B run. `others` are for the other datasets in it."""
     if spec.logger.name != "wandb" or report.verdicts.empty:
         return
-    config = spec.model_dump(mode="json", include={"data": {"name", "root"}})
-    with open_logger(spec.logger, report.page.parent, study, name, "verdicts", config) as logger:
+    privacy = PrivacyFilter(study, [one.data.model_dump() for one in (spec, *others)])
+    with open_logger(spec.logger, study / "report", privacy, name, "verdicts", {}) as logger:
         if isinstance(logger, PrivateWandbLogger):
             logger.log_table("verdicts", report.verdicts)
             logger.log_summary({"answer": report.answer})

@@ -48,7 +48,7 @@ def create_dashboard(spec: DashboardSpec) -> Dashboard:
     if not spec.dry_run:
         _require_online(account)
     config = study.runs[0].folder.config
-    privacy = PrivacyFilter(path, read_yaml(config)["data"] if config.exists() else {})
+    privacy = PrivacyFilter(path, [read_yaml(config)["data"]] if config.exists() else [])
     sections = _sections(study)
     workspace = _workspace(
         privacy.name(study.name), sections, account.entity or "", account.project

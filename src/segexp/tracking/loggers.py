@@ -18,7 +18,12 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_logger(
-    spec: LoggerSpec, folder: Path, study: Path, group: str, name: str, config: Mapping[str, Any]
+    spec: LoggerSpec,
+    folder: Path,
+    privacy: PrivacyFilter,
+    group: str,
+    name: str,
+    config: Mapping[str, Any],
 ) -> Iterator[Logger | None]:
     """A logger that writes in `folder`. It stays open after `fit`, until the block ends."""
     logger: Logger | None = None
@@ -28,7 +33,6 @@ def open_logger(
         import_extra("tensorboard", "tensorboard")
         logger = TensorBoardLogger(folder, "tensorboard", version="", default_hp_metric=False)
     elif spec.name == "wandb":
-        privacy = PrivacyFilter(study, config.get("data", {}))
         try:
             logger = PrivateWandbLogger(spec, folder, privacy, group, name, config)
         except OSError as error:

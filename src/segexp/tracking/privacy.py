@@ -7,9 +7,10 @@ variants can still be told apart.
 import hmac
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,7 @@ def axis_column(axis: str) -> str:
 @dataclass(frozen=True)
 class PrivacyFilter:
     study: Path  # its folder keeps the key of the pseudonyms
-    data: Mapping[str, Any]  # the `data` part of a run's config
+    datasets: Sequence[Mapping[str, Any]] = ()  # the `data` parts of its runs' configs
 
     def config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """With each of the `axes` as a flat column."""
@@ -72,15 +73,18 @@ class PrivacyFilter:
         return table.map(lambda cell: self.name(cell) if isinstance(cell, str) else cell)
 
     def allows(self, text: str) -> bool:
-        """For prose, which may name the dataset or a variant anywhere."""
-        names_the_folder = self._folder and re.search(rf"\b{re.escape(self._folder)}\b", text)
-        return not names_the_folder and self._text(text) == text
+        return self._text(text) == text
 
-    @property
-    def _folder(self) -> str:
-        """A dataset, and so its studies, can be named after its folder."""
-        name = Path(self.data.get("root") or "").name
-        return "" if name == self.data.get("name") else name
+    @cached_property
+    def _folders(self) -> list[str]:
+        """A dataset can be named after its folder, and its studies and verdicts after that."""
+        names = set()
+        for data in self.datasets:
+            if data.get("root"):
+                root = Path(data["root"]).expanduser()
+                found = {root.name, root.resolve().name}
+                names |= {name for name in found if name.lower() != data.get("name")}
+        return sorted(filter(None, names), reverse=True)  # `scans-2` before `scans`
 
     def _text(self, text: str) -> str:
         for option in _OPTION.finditer(text):
@@ -88,8 +92,11 @@ class PrivacyFilter:
                 # A value can hold commas and equals signs, so all that follows may be part of it.
                 text = text[: option.start(2)] + self._pseudonym(text[option.start(2) :])
                 break
-        if self._folder and f"{text}-".startswith(f"{self._folder}-"):
-            return self._pseudonym(self._folder) + text.removeprefix(self._folder)
+        for folder in self._folders:
+            # With any path before it, and not as a part of an option, such as `data.fold=0`.
+            mention = rf"(?:.*[/\\])?(?<![\w.=]){re.escape(folder)}(?![\w=]|\.\w)"
+            if re.search(mention, text):
+                text = re.sub(mention, self._pseudonym(folder), text)
         return text
 
     def _pseudonym(self, value: object) -> str:
