@@ -4,12 +4,11 @@ python benchmarks/report.py [--variants 10] [--seeds 10] [--folds 5]
 """
 
 import argparse
-import resource
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from timing import time_python
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -39,14 +38,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         study = GeneratedStudy(Path(scratch) / "benchmark", patients=20, extras=True)
         study.sweep(variants, arguments.seeds, arguments.folds)
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", BUILD, study.path], check=True)
-        wall_seconds = time.perf_counter() - start
-        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        timing = time_python("-c", BUILD, study.path)
         page_megabytes = (study.path / "report" / "report.html").stat().st_size / 1e6
     print(
-        f"{study.written} runs: {wall_seconds:.1f} s ({usage.ru_utime + usage.ru_stime:.1f} s of "
-        f"CPU), {usage.ru_maxrss / 1024:.0f} MB of memory, a page of {page_megabytes:.1f} MB"
+        f"{study.written} runs: {timing.seconds:.1f} s ({timing.cpu_seconds:.1f} s of "
+        f"CPU), {timing.peak_mb:.0f} MB of memory, a page of {page_megabytes:.1f} MB"
     )
 
 

@@ -77,6 +77,38 @@ def test_tuned_rates_are_stated(study):
     assert "The best rate of b is the highest or lowest" in " ".join(caveats(found))
 
 
+@pytest.mark.parametrize(
+    ("winners_rate", "losers_dice_there", "verdict", "words"),
+    [
+        (0.032, 0.82, "inconclusive", "as the different learning rates could explain the gap"),
+        (0.032, 0.70, "worse", ""),
+        (0.008, 0.82, "worse", "tuning cannot rule out that another learning rate would close"),
+    ],
+)
+def test_a_gap_that_the_rates_could_explain(study, winners_rate, losers_dice_there, verdict, words):
+    def tuned(lr, high):
+        runs = {0.002: [0.7, 0.7], 0.008: [0.8, 0.8], 0.032: [high - 0.001, high + 0.001]}
+        return TunedRate(shared_lr=0.008, lr=lr, dice={}, runs=runs)
+
+    tuning = {"a": tuned(winners_rate, 0.82), "b": tuned(0.008, losers_dice_there)}
+    study.sweep({"a": Variant(), "b": Variant(-0.02)}, tuning=tuning)
+    found = examined(study)
+    assert set(found.verdicts["verdict"]) == set(found.by_class["verdict"]) == {verdict}
+    assert found.verdicts["rate_may_explain"].item() == bool(words)
+    assert words in finding(found)
+
+
+def test_an_effect_that_the_rates_could_explain_is_withheld(study):
+    variants = crossed(lambda a, b: -0.02 * a - 0.05 * b, a=[0, 1], b=[0, 1])
+    runs = {0.002: [0.7, 0.7], 0.008: [0.8, 0.8], 0.032: [0.82, 0.82]}
+    tuning = {
+        name: TunedRate(shared_lr=0.008, lr=0.008 if one.axes["a"] else 0.032, dice={}, runs=runs)
+        for name, one in variants.items()
+    }
+    study.sweep(variants, tuning=tuning)
+    assert list(examined(study).effects["verdict"][:2]) == ["inconclusive", "worse"]
+
+
 def test_crossed_with_rates_best_meets_best(study):
     def effect(skip, factor):  # at the shared rate, projection loses
         return 0.03 * (skip == "projection") - 0.1 * (factor != {"none": 1, "projection": 4}[skip])

@@ -1,4 +1,5 @@
-import runpy
+import importlib
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -147,13 +148,49 @@ def test_the_detectable_difference_is_found_about_four_times_in_five():
     assert np.mean(shifted > found.half_width) == pytest.approx(0.8, abs=0.04)
 
 
+@pytest.fixture
+def simulation(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("statistics_simulation")
+
+
+@cache
+def noise_of(simulation, name):
+    noise = simulation.NOISES[name]
+    return noise, simulation.shifts_for(noise, (0, *simulation.EFFECTS))
+
+
+def test_adding_seeds_by_the_rule_keeps_the_error_rate(simulation):
+    rates = simulation.designs.automatic_seeds(
+        *noise_of(simulation, "run noise dominates"), 20, 1, 1500
+    )
+    assert max(rates["false winner, 2 variants"], rates["false winner, 5 variants"]) < 0.065
+    assert rates["naive, 2 variants"] > 0.1
+    assert rates["power at 0.05"] > 0.95
+    assert rates["seeds at 0.05"] < rates["seeds if alike"]
+
+
+def test_the_luck_of_tuning_makes_no_winner(simulation):
+    curve = simulation.CURVES["a rung off"]
+    rates = simulation.rates.tuning(*noise_of(simulation, "typical"), curve, 20, 1, 400)
+    assert rates["naive, trusting the tuning"] > 0.2
+    assert rates["winner, 10 seeds"] < 0.06
+    assert rates["power at 0.02"] > 0.6
+
+
+@pytest.mark.parametrize("design", ["main_effects", "classes"])
+def test_families_of_effects_and_classes_keep_the_error_rate(simulation, design):
+    noise = noise_of(simulation, "run noise dominates")
+    rates = getattr(simulation.designs, design)(*noise, 3, 20, 1, 1500)
+    assert max(rate for name, rate in rates.items() if name.startswith("false")) < 0.06
+
+
 @pytest.mark.parametrize("noise", ["typical", "run noise dominates", "seed shared by folds"])
 @pytest.mark.parametrize(("seeds", "patients", "folds"), [(3, 4, 1), (3, 20, 5), (10, 20, 1)])
-def test_error_rates_in_simulation(noise, seeds, patients, folds):
-    simulation = runpy.run_path(Path(__file__).parents[2] / "benchmarks/statistics_simulation.py")
-    noise = simulation["NOISES"][noise]
-    shifts = simulation["shifts_for"](noise, (0, *simulation["EFFECTS"]))
-    rates = simulation["simulate"](noise, shifts, seeds, patients, folds, 2000)
+def test_error_rates_in_simulation(simulation, noise, seeds, patients, folds):
+    rates = simulation.designs.fixed_seeds(
+        *noise_of(simulation, noise), seeds, patients, folds, 2000
+    )
     assert max(rates["false winner, 2 variants"], rates["false winner, 5 variants"]) < 0.06
     assert rates["false equivalent"] < 0.05
     assert rates["coverage"] > 0.93

@@ -5,9 +5,9 @@ from functools import cached_property
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.readers.base import Case
 from segexp.errors import UserError
-from segexp.files import read_yaml
 from segexp.reporting.scores import Scores
 from segexp.specs.data import DataSpec
+from segexp.typed_files import read_yaml
 
 
 class References:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from segexp.statistics.designs import Pairs, diagonals
 from segexp.statistics.estimates import Estimate, Floats, estimate_between, stack
 from segexp.statistics.judgement import NO_VERDICT, judge
-
-Pair = tuple[Hashable, Hashable]
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Contrast:
     baseline_seeds: int = 0
     folds: int = 0
     patients: int = 0
+    doubt: float = 0.0  # as much of the difference may have another cause
 
 
 class ScoreArray:
@@ -86,12 +86,10 @@ class ScoreArray:
             found, mean, baseline_mean, _seeds(ours), _seeds(theirs), folds, scored_patients
         )
 
-    def interaction(self, first: Sequence[Pair], second: Sequence[Pair]) -> Contrast:
+    def interaction(self, first: Pairs, second: Pairs) -> Contrast:
         """The mean difference within the `first` pairs of variants, minus that in the `second`."""
-        plus = [pair[0] for pair in first] + [pair[1] for pair in second]
-        minus = [pair[1] for pair in first] + [pair[0] for pair in second]
-        diagonals = self.contrast(plus, minus)
-        return replace(diagonals, estimate=diagonals.estimate.doubled())
+        halved = self.contrast(*diagonals(first, second))
+        return replace(halved, estimate=halved.estimate.doubled())
 
 
 def judge_contrasts(
@@ -106,7 +104,8 @@ def judge_contrasts(
     found = Estimate(*np.empty((6, 0)))
     if family:
         found = stack([one.estimate for one in family.values()])
-    judgement = judge(found, margin, higher_is_better=higher_is_better, tries=tries)
+    doubt = np.array([one.doubt for one in family.values()])
+    judgement = judge(found, margin, higher_is_better=higher_is_better, tries=tries, doubt=doubt)
     tests = max(len(family), 1) * tries
     columns = {
         "difference": found.difference,

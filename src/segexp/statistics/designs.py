@@ -5,7 +5,14 @@ from collections.abc import Hashable, Iterator, Mapping
 from itertools import combinations, product
 
 Choice = tuple[str, Hashable]  # an axis, and a level of it
-Pairs = list[tuple[str, str]]
+Pairs = list[tuple[Hashable, Hashable]]  # of variants: one with a choice, and one without
+
+
+def diagonals(first: Pairs, second: Pairs) -> tuple[list[Hashable], list[Hashable]]:
+    """The groups whose means differ by half of `first`'s mean difference minus `second`'s."""
+    plus = [pair[0] for pair in first] + [pair[1] for pair in second]
+    minus = [pair[1] for pair in first] + [pair[0] for pair in second]
+    return plus, minus
 
 
 class Factorial:

@@ -20,14 +20,20 @@ class Judgement:
 
 
 def judge(
-    found: Estimate, margin: float, *, higher_is_better: bool = True, tries: int = 1
+    found: Estimate,
+    margin: float,
+    *,
+    higher_is_better: bool = True,
+    tries: int = 1,
+    doubt: Floats | float = 0,
 ) -> Judgement:
     """Give verdicts on a family of comparisons, which lie along the last axis.
 
     Where each side is the best of several `tries` on the same scores, p is multiplied by them.
+    A difference counts only as far as it exceeds its `doubt`.
     """
     size = np.abs(found.difference)
-    p = holm(tries * found.p_beyond(size))
+    p = holm(tries * found.p_beyond(size - doubt))
     # Two one-sided tests at ALPHA / 2, so that `equivalent` puts the interval inside the margin.
     p_equivalent = holm(tries * found.p_beyond(margin - size))
     improves = (found.difference > 0) == higher_is_better

@@ -12,8 +12,9 @@ from segexp.statistics.estimates import ALPHA, Estimate
 
 FIRST_SEEDS = 3
 MAX_SEEDS = 10
+OVERWHELMING_P = 0.001  # Haybittle and Peto's boundary
 
-_OVERWHELMING = ALPHA / 10
+_UNLUCKY = 0.1
 
 
 def next_count(seeds: int, max_seeds: int = MAX_SEEDS) -> int:
@@ -25,7 +26,11 @@ def needs_more_seeds(found: Estimate, margin: float, tests: int) -> NDArray[np.b
     """For comparisons in a family of `tests`. One without an interval yet needs more."""
     # Within half the margin, an interval excludes either zero or the margin, wherever it lies.
     critical = special.stdtrit(found.df, 1 - ALPHA / 2 / tests)
-    narrow = critical * found.standard_error <= margin / 2
+    # A few seeds can agree by chance, so their variance is taken at its upper bound.
+    seed_variance = (
+        found.seed_variance * found.seed_df / special.chdtri(found.seed_df, 1 - _UNLUCKY)
+    )
+    narrow = critical * np.sqrt(seed_variance + found.patient_variance) <= margin / 2
     size = np.abs(found.difference)
-    clear = tests * found.p_beyond(np.maximum(size, margin - size)) < _OVERWHELMING
+    clear = tests * found.p_beyond(np.maximum(size, margin - size)) < OVERWHELMING_P
     return ~narrow & ~clear & found.more_seeds_help(tests)

@@ -8,6 +8,7 @@ from segexp.reporting.table import counted, listed, quoted, span
 from segexp.reporting.verdicts.datasets import RULE
 from segexp.reporting.verdicts.findings import Findings
 from segexp.reporting.verdicts.rates import is_untuned
+from segexp.statistics.stopping import OVERWHELMING_P
 
 _RECIPE = {
     "Network": "the network was {}",
@@ -99,7 +100,8 @@ def _training(findings: Findings) -> str:
     if record and record.max_seeds:
         text += (
             f"; seeds were added, up to {record.max_seeds}, until an interval was within half the "
-            "margin, a corrected p was below 0.005, or more seeds would have helped little"
+            f"margin, a corrected p was below {OVERWHELMING_P}, or more seeds would have helped "
+            "little"
         )
     return text
 

@@ -7,7 +7,7 @@ import pandas as pd
 from segexp.reporting.outcomes import LEARNED_NOTHING
 from segexp.reporting.scores import EXTERNAL, SPLIT_NAMES
 from segexp.reporting.table import counted, listed, quoted, span
-from segexp.reporting.verdicts.baseline import DECIDED, Row
+from segexp.reporting.verdicts.baseline import DECIDED, WINS, Row
 from segexp.reporting.verdicts.budgets import FASTER, SLOWER
 from segexp.reporting.verdicts.datasets import MIXED
 from segexp.reporting.verdicts.findings import Findings
@@ -114,11 +114,19 @@ def _clauses(findings: Findings) -> Iterator[str]:
             is_closing = trends.get(first["variant"]) == closing
             clause = _win(first, findings, trends.pop(first["variant"]) if is_closing else "")
             yield f"{clause}, and {_are(rest)} also {verdict}" if rest else clause
+    winners = frame[frame["verdict"].isin(WINS)]
+    if names := list(winners["variant"][winners["rate_may_explain"]]):
+        whose = "the gap" if len(winners) == 1 else f"the gap of {subjects(names)}"
+        yield f"tuning cannot rule out that another learning rate would close {whose}"
     if names := list(having("equivalent")["variant"]):
         yield f"{_are(names)} equivalent within {question.margin:g} {question.metric.unit}"
     if not (rows := having("inconclusive")).empty:
         size = f" ({_size(rows.iloc[0].to_dict(), findings)})" if len(rows) == 1 else ""
-        advice = "" if rows["more_seeds_help"].any() else ", and only more patients would help"
+        advice = ""
+        if rows["rate_may_explain"].all():
+            advice = ", as the different learning rates could explain the gap"
+        elif not rows["more_seeds_help"].any():
+            advice = ", and only more patients would help"
         yield f"the data cannot tell for {subjects(list(rows['variant']))}{size}{advice}"
     if not (rows := having(NO_VERDICT)).empty:
         notes = set(rows["note"])

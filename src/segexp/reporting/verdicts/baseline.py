@@ -7,15 +7,18 @@ from typing import Any
 import pandas as pd
 
 from segexp.reporting.outcomes import FAILURES
-from segexp.reporting.scores import EXTERNAL, Metric, Scores
+from segexp.reporting.scores import DICE, EXTERNAL, Metric, Scores
 from segexp.reporting.table import BLANK, number
+from segexp.reporting.verdicts.rates import Doubt, tunings, with_doubt, within_doubt
 from segexp.statistics.contrasts import Contrast, ScoreArray, judge_contrasts
+from segexp.statistics.doubt import doubt_at_any_rate, doubt_at_the_winners_rate
 from segexp.statistics.estimates import ALPHA
 from segexp.statistics.judgement import NO_VERDICT
 
 DEFAULT_MARGIN = 0.01
 DEFAULT_DISTANCE_MARGIN = 1.0
-DECIDED = ("better", "worse", "equivalent")
+WINS = ("better", "worse")
+DECIDED = (*WINS, "equivalent")
 
 Row = dict[Any, Any]
 
@@ -62,7 +65,11 @@ class Question:
 
 def against_baseline(scores: Scores, question: Question) -> pd.DataFrame:
     """A row for each other variant, with `compare`'s columns and a `note`."""
-    frame = question.judge(question.contrasts(scores, scores.by_patient(question.metric).values()))
+    contrasts = question.contrasts(scores, scores.by_patient(question.metric).values())
+    frame = question.judge(contrasts)
+    frame["rate_may_explain"] = False
+    if tunings(scores):
+        frame = _allowing_for_tuning(frame, scores, question)
     # Two networks that predict nothing are alike, which says nothing of what the study varies.
     idle = frame["variant"].isin(idle_pairs(scores, question.baseline)) & frame["p"].notna()
     frame.loc[idle, "verdict"] = NO_VERDICT
@@ -78,8 +85,14 @@ def among_survivors(scores: Scores, question: Question) -> pd.DataFrame:
     return frame[affected & frame["difference"].notna()]
 
 
-def by_class(scores: Scores, question: Question) -> pd.DataFrame:
-    """A row for each other variant and `class`. All are corrected as one family."""
+def by_class(scores: Scores, question: Question, verdicts: pd.DataFrame) -> pd.DataFrame:
+    """A row for each other variant and `class`. All are corrected as one family.
+
+    Where the rates could explain a variant's gap in `verdicts`, no class has a winner either.
+    """
+    withheld = verdicts["variant"][
+        verdicts["rate_may_explain"] & (verdicts["verdict"] == "inconclusive")
+    ]
     patients, idle = scores.by_patient(question.metric), idle_pairs(scores, question.baseline)
     contrasts = {
         (variant, name): contrast
@@ -89,6 +102,8 @@ def by_class(scores: Scores, question: Question) -> pd.DataFrame:
     }
     frame = question.judge(contrasts)
     frame["variant"] = [variant for variant, _ in contrasts]
+    is_winner = frame["verdict"].isin(WINS)
+    frame.loc[is_winner & frame["variant"].isin(withheld), "verdict"] = "inconclusive"
     frame.insert(1, "class", [name for _, name in contrasts])
     return frame
 
@@ -97,6 +112,23 @@ def idle_pairs(scores: Scores, baseline: str) -> set[str]:
     """The variants of which no run learned anything, if that goes for the baseline too."""
     idle = set(scores.present) - scores.having("finished", EXTERNAL)
     return idle if baseline in idle else set()
+
+
+def _allowing_for_tuning(frame: pd.DataFrame, scores: Scores, question: Question) -> pd.DataFrame:
+    """No winner where the two rates could explain the gap, and a flag where another could."""
+    tuned = tunings(scores)
+    in_dice = question.contrasts(scores, scores.by_patient(DICE).values())
+
+    def could_explain(doubt: Doubt) -> pd.Series:
+        doubted = {
+            name: with_doubt(contrast, tuned, [(name, question.baseline)], doubt=doubt)
+            for name, contrast in in_dice.items()
+        }
+        return frame["verdict"].isin(WINS) & within_doubt(doubted)
+
+    withheld = could_explain(doubt_at_the_winners_rate)
+    verdicts = frame["verdict"].mask(withheld, "inconclusive")
+    return frame.assign(verdict=verdicts, rate_may_explain=could_explain(doubt_at_any_rate))
 
 
 def _note(row: Row, scores: Scores, question: Question) -> str:
@@ -114,7 +146,12 @@ def _note(row: Row, scores: Scores, question: Question) -> str:
         notes.append(f"The interval leaves out the training noise of {' and '.join(lone)}")
     if row["verdict"] == "equivalent" and row["p"] < ALPHA:
         notes.append("A real difference, but within the margin")
-    if row["verdict"] == "inconclusive":
+    if row["rate_may_explain"]:
+        cause = (
+            "Their different rates" if row["verdict"] == "inconclusive" else "The choice of rate"
+        )
+        notes.append(f"{cause} could explain the gap. Crossing with sweeps=lr would settle it")
+    elif row["verdict"] == "inconclusive":
         if row["low"] * row["high"] > 0:
             notes.append("Not significant after correction")
         notes.append(_advice(row, scores, question))

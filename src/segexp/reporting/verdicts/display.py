@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from segexp.errors import UserError, unknown_name
-from segexp.files import read_yaml
 from segexp.reporting.scores import Scores
 from segexp.reporting.study import Study
 from segexp.specs.naming import variant_name
+from segexp.typed_files import read_yaml
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
-from segexp.reporting.scores import EXTERNAL, Scores
-from segexp.reporting.verdicts.baseline import Question, idle_pairs
+from segexp.reporting.scores import DICE, EXTERNAL, Metric, Scores
+from segexp.reporting.verdicts.baseline import WINS, Question, idle_pairs
 from segexp.reporting.verdicts.display import DisplayNames
-from segexp.statistics.contrasts import ScoreArray
+from segexp.reporting.verdicts.rates import tunings, with_doubt, within_doubt
+from segexp.statistics.contrasts import Contrast, ScoreArray
 from segexp.statistics.designs import Factorial
 
 _INTERACTION_VERDICTS = {"better": "interacts", "worse": "interacts", "equivalent": "additive"}
@@ -21,22 +22,31 @@ def effects(scores: Scores, question: Question, names: DisplayNames) -> pd.DataF
     if not design.is_crossed:
         return pd.DataFrame()
 
-    array = ScoreArray(scores.by_patient(question.metric).values())
-    main = {
-        (names.choice(*choice), "main effect"): array.contrast(*zip(*pairs, strict=True))
-        for choice, pairs in design.main_effects()
-    }
-    interactions = {
-        (
-            f"{names.choice(*first)} \N{MULTIPLICATION SIGN} {names.choice(*second)}",
-            "interaction",
-        ): (array.interaction(with_second, without))
-        for first, second, with_second, without in design.interactions()
-    }
-    frame = question.judge(main | interactions)
-    effect, kind = zip(*frame.pop("variant"), strict=True)
-    frame.insert(0, "effect", effect)
-    frame.insert(1, "kind", kind)
+    contrasts = _contrasts(design, scores, question.metric, names)
+    frame = question.judge(contrasts).drop(columns=["variant", "mean", "baseline_mean"])
+    frame.insert(0, "effect", [effect for effect, _ in contrasts])
+    frame.insert(1, "kind", [kind for _, kind in contrasts])
+    if tunings(scores):
+        withheld = frame["verdict"].isin(WINS) & within_doubt(
+            _contrasts(design, scores, DICE, names)
+        )
+        frame.loc[withheld, "verdict"] = "inconclusive"
     crossing = frame["kind"] == "interaction"
     frame.loc[crossing, "verdict"] = frame["verdict"][crossing].replace(_INTERACTION_VERDICTS)
-    return frame[frame["difference"].notna()].drop(columns=["mean", "baseline_mean"])
+    return frame[frame["difference"].notna()]
+
+
+def _contrasts(
+    design: Factorial, scores: Scores, metric: Metric, names: DisplayNames
+) -> dict[tuple[str, str], Contrast]:
+    array = ScoreArray(scores.by_patient(metric).values())
+    tuned = tunings(scores) if metric == DICE else {}
+    contrasts = {}
+    for choice, pairs in design.main_effects():
+        effect = array.contrast(*zip(*pairs, strict=True))
+        contrasts[names.choice(*choice), "main effect"] = with_doubt(effect, tuned, pairs)
+    for first, second, with_second, without in design.interactions():
+        name = f"{names.choice(*first)} \N{MULTIPLICATION SIGN} {names.choice(*second)}"
+        effect = array.interaction(with_second, without)
+        contrasts[name, "interaction"] = with_doubt(effect, tuned, with_second, without)
+    return contrasts

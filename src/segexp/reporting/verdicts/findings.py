@@ -46,7 +46,7 @@ class Findings:
 
     @cached_property
     def by_class(self) -> pd.DataFrame:
-        return comparisons.by_class(self.scores, self.question)
+        return comparisons.by_class(self.scores, self.question, self.verdicts)
 
     @cached_property
     def effects(self) -> pd.DataFrame:

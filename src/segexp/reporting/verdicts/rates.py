@@ -2,12 +2,22 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
 
 from segexp.reporting.scores import DICE, Scores
 from segexp.specs.naming import variant_name
+from segexp.statistics.contrasts import Contrast, judge_contrasts
+from segexp.statistics.designs import Pairs
+from segexp.statistics.doubt import Tuning, doubt_at_the_winners_rate
+from segexp.statistics.estimates import ALPHA
 
 RATE_AXES = ("optim.lr", "optim.lr_factor")
+
+Doubt = Callable[[Tuning, Tuning], float]  # of the loser and the winner
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,40 @@ def at_best_rates(scores: Scores, found: dict[str, Ladder]) -> Scores:
         for name, axes in best.variants.items()
     }
     return replace(best, variants=variants)
+
+
+def tunings(scores: Scores) -> dict[str, Tuning]:
+    """By variant. Empty unless the study tuned the rates."""
+    tuned = scores.study.record.tuning if scores.study.record else {}
+    runs = dict(zip(scores.trained["variant"], scores.trained["run"], strict=True))
+    rates = {name: tuned.get(run.summary.variant) for name, run in runs.items()}
+    return {name: Tuning(one.runs, one.lr) for name, one in rates.items() if one and one.runs}
+
+
+def with_doubt(
+    contrast: Contrast,
+    tuned: Mapping[Any, Tuning],
+    pairs: Pairs,
+    minus_pairs: Pairs | None = None,
+    doubt: Doubt = doubt_at_the_winners_rate,
+) -> Contrast:
+    """For a contrast in Dice: the mean difference within `pairs`, less that in `minus_pairs`."""
+    total = 0.0
+    for group, sign in ((pairs, 1), (minus_pairs or [], -1)):
+        for pair in group:
+            winner, loser = pair if sign * contrast.estimate.difference > 0 else pair[::-1]
+            if winner in tuned and loser in tuned:
+                total += doubt(tuned[loser], tuned[winner]) / len(group)
+    return replace(contrast, doubt=total)
+
+
+def within_doubt(contrasts: Mapping[Any, Contrast]) -> pd.Series:
+    """For each, whether it has a doubt that it does not clearly exceed.
+
+    Tuning is scored in Dice, so whatever a verdict's metric, it is the gap in Dice that counts.
+    """
+    has_doubt = pd.Series([contrast.doubt > 0 for contrast in contrasts.values()], dtype=bool)
+    return has_doubt & ~(judge_contrasts(contrasts, margin=0)["p"] < ALPHA)
 
 
 def is_untuned(scores: Scores) -> bool:

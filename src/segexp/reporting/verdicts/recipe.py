@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from segexp.errors import UserError
-from segexp.files import read_yaml
 from segexp.reporting.scores import Scores
 from segexp.reporting.study import Run
 from segexp.reporting.table import listed, quoted, span
 from segexp.specs.augment import AugmentSpec
+from segexp.typed_files import read_yaml
 
 Config = Mapping[str, Any]
 

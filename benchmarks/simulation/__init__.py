@@ -1,0 +1,1 @@
+"""The parts of statistics_simulation.py."""
