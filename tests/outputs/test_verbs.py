@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from segexp import analyze, evaluate, export, report
+import segexp
+from segexp import analyze, evaluate, export, predict, report
+from segexp.records.tables import read_table
 
 
 def files(folder):
@@ -70,3 +72,26 @@ def test_report_keeps_a_users_files_and_a_studys_own_report_goes_on(capsys):
     for name in ("figures/cost.pdf", "tables/verdicts.tex"):
         assert Path("study/report", name).read_text() == "mine"
     assert Path("study/report/new/figures/cost.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_runs_kept_label_maps_score_as_the_run_did_and_stay(trained_run, small_acdc):
+    run = shutil.copytree(trained_run.path, Path("run"))
+    kept, truth = run / "predictions/test", small_acdc / "testing"
+    before = files(kept)
+    shutil.copy(truth / "patient006/patient006_frame01.nii.gz", "new.nii.gz")
+    assert predict.main([f"run={run}", "input=new.nii.gz", f"output={kept}"]) == 2
+    assert files(kept) == before
+    assert evaluate.main([f"pred={kept}", f"truth={truth}", "output=scores"]) == 0
+    again, scored = read_table(Path("scores/cases.csv")), read_table(trained_run.cases)
+    for column in ("case", "class", "dice", "hd95_mm"):
+        assert again[column].tolist() == scored.query("split == 'test'")[column].tolist()
+
+
+def test_an_exported_checkpoint_is_evaluated_beside_itself(trained_run):
+    assert export.main([f"run={trained_run.path}", "output=model.ckpt"]) == 0
+    root = segexp.load_run(trained_run.path).spec.data.root
+    assert evaluate.main(["run=model.ckpt", "data=acdc", f"data.root={root}", "split=test"]) == 0
+    (table,) = Path("model-evaluations").glob("*/cases.csv")
+    scored = read_table(trained_run.cases).query("split == 'test'")
+    assert read_table(table)["dice"].tolist() == scored["dice"].tolist()
+    assert analyze.main(["run=model.ckpt"]) == 2

@@ -40,14 +40,19 @@ def keeping_label_maps(
     ids = [0, *segmenter.classes]
     id_of_index = np.array(ids, np.min_scalar_type(max(ids)))
     caveat = f" {SYNTHETIC_RUN}" if segmenter.synthetic else ""
-    with Output(archive_folder(run, split), PREDICTION_FILE, is_default=True).draft() as draft:
+    # Published from above, so that a `predict` into the folder does not take these for its own.
+    output = Output(
+        archive_folder(run, split).parent, f"{split}/{PREDICTION_FILE}", is_default=True
+    )
+    with output.draft() as draft:
+        (folder := draft / split).mkdir()
 
         def keep(case: str, indices: np.ndarray, image: Volume) -> None:
             nifti = _as_nifti(replace(image, array=id_of_index[indices][None]), caveat)
-            (draft / _file_name(case)).write_bytes(igzip.compress(nifti.to_bytes(), 2, mtime=0))
+            (folder / _file_name(case)).write_bytes(igzip.compress(nifti.to_bytes(), 2, mtime=0))
 
         yield keep
-        write_record(draft / PREDICTION_FILE, segmenter)
+        write_record(folder / PREDICTION_FILE, segmenter)
 
 
 def read_label_map(run: RunFolder, split: str, case: str) -> np.ndarray | None:
