@@ -27,7 +27,7 @@ class SegmenterSpec(Spec):
 
 class _PredictionPaths(Spec):
     run: Runs = Field(min_length=1)
-    """A run's folder. For an ensemble: [RUN,RUN], or the variant's folder that holds the folds."""
+    """A run's folder, or an exported file. For an ensemble: [RUN,RUN], or a variant's folder."""
     input: Location
     """A scan (2D, 3D or a cine), a pattern with *, or a folder of scans or of patients."""
     output: Location
@@ -98,12 +98,12 @@ class ExportSpec(Spec):
     run: Location
     """The run's folder."""
     output: Location
-    """The file to write, ending in .onnx."""
+    """The file to write: .ckpt for segexp, or .onnx for any runtime."""
     overwrite: bool = False
     """Replace that file even if segexp did not write it, or it changed since."""
 
     @model_validator(mode="after")
-    def _output_is_onnx(self) -> Self:
-        if not self.output.lower().endswith(".onnx"):
-            raise ValueError(f"output={self.output} must name a file that ends in .onnx.")
+    def _known_format(self) -> Self:
+        if not self.output.lower().endswith((".ckpt", ".onnx")):
+            raise ValueError(f"output={self.output} must name a file that ends in .ckpt or .onnx.")
         return self
