@@ -17,10 +17,11 @@ from segexp.runs import fingerprint
 from segexp.runs.job import prepare
 from segexp.runs.run import run
 from segexp.specs.base import Spec
-from segexp.specs.pretrain import PretrainSpec
+from segexp.specs.pretrain import MaskedSpec, PretrainSpec
 from segexp.specs.train import TrainSpec
 from segexp.user_code import code_digest, user_code
 
+KINDS = (TrainSpec, PretrainSpec, MaskedSpec)
 OWN_POOL = "downsampling=own_pool:Pool"
 
 
@@ -42,7 +43,7 @@ def reason_for_leaving_out(key):
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize("kind", [TrainSpec, PretrainSpec])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_field_changes_the_key_or_is_listed_with_a_reason(kind):
     def folder(spec):
         found = fingerprint._fingerprint(spec)
@@ -54,7 +55,7 @@ def test_every_field_changes_the_key_or_is_listed_with_a_reason(kind):
 
 
 def test_the_list_of_idle_settings_is_current_and_spares_the_collapse_stop():
-    known = {*fields(TrainSpec()), *fields(PretrainSpec()), *TrainSpec.model_fields, "unlabelled"}
+    known = {key for kind in KINDS for key in (*fields(kind()), *kind.model_fields)}
     assert fingerprint.SETTINGS_LEFT_OUT.keys() <= known
     for key in ("trainer.validations", "trainer.validation_cases", "trainer.stop_collapsed"):
         assert not reason_for_leaving_out(key)

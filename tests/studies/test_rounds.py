@@ -1,5 +1,6 @@
 """`tune=lr`, `budgets=`, `seed=auto`, and studies over several datasets."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -193,3 +194,30 @@ def test_users_classes_and_their_options_pass_through_the_grid(planned, blobs):
     Path("own.yaml").write_text(f"axes: {{net: {sets}strides: [2]}}}}}}}}\ntune: none")
     _, named = planned(*own, "sweeps=own")
     assert (named.variant, named.spec.model.options) == ("net=theirs", other.spec.model.options)
+
+
+def test_each_variant_reads_its_own_choices_from_hydra(planned, blobs, write_module):
+    Path("conf/loss").mkdir(parents=True)
+    Path("conf/loss/own.yaml").write_text(
+        "name: own_loss:Loss\noptions: {skip: '${hydra:runtime.choices.skip}'}"
+    )
+    write_module(
+        "own_loss.py",
+        "import torch\nclass Loss(torch.nn.CrossEntropyLoss):\n"
+        "    def __init__(self, skip): super().__init__()",
+    )
+    jobs = planned("--config-dir", "conf", *blobs, *SKIPS, "loss=own", "seed=0,1")
+    assert [job.spec.loss.options["skip"] for job in jobs] == ["none", "repeat"] * 2
+
+
+@pytest.mark.skipif(os.environ.get("SEGEXP_TEST_SLURM") != "1", reason="SEGEXP_TEST_SLURM is not 1")
+def test_rounds_on_slurm_end_as_they_do_here(run_study, blobs, no_report):
+    command = (*SKIPS, "tune=lr", "optim.lr=0.05", "seed=auto", "max_seeds=4")
+    run_study(*command)
+    for folder in (*STUDY.glob("*/*-seed[23]-*"), *STUDY.glob("tuning/*none*factor=4/*")):
+        shutil.move(folder, f"{folder.parent.name}-{folder.name}")
+    here = (STUDY / "study.json").read_text()
+    assert train.main(["-m", "hydra/launcher=slurm", *blobs, *command]) in (0, 3)
+    study = load_study(STUDY)
+    assert (len(study.runs), study.absent) == (8, [])
+    assert all(run.folder in here for run in study.record.runs)

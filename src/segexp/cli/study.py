@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
@@ -145,7 +145,8 @@ class _Session(ExitStack):
 
 
 def _composer(plugin: "plugins.StudySweeper | plugins.LocalLauncher") -> Compose:
-    composed: dict[tuple[str, ...], DictConfig] = {}
+    composed: dict[tuple[str, ...], tuple[DictConfig, Any]] = {}
+    hydra = HydraConfig.instance()
 
     def compose(overrides: list[str]) -> DictConfig:
         key = tuple(map(quote_text, overrides))
@@ -153,11 +154,13 @@ def _composer(plugin: "plugins.StudySweeper | plugins.LocalLauncher") -> Compose
             register_plugins(key)
             with explaining_mistakes():
                 loader = plugin.hydra_context.config_loader
-                composed[key] = config = loader.load_sweep_config(plugin.config, list(key))
-            HydraConfig.instance().set_config(config)  # for values such as ${hydra:runtime.cwd}
+                config = loader.load_sweep_config(plugin.config, list(key))
+            hydra.set_config(config)
             with open_dict(config):
                 del config["hydra"]
-        return copy.deepcopy(composed[key])
+            composed[key] = config, hydra.cfg
+        config, hydra.cfg = composed[key]  # for values such as ${hydra:runtime.choices.model}
+        return copy.deepcopy(config)
 
     return compose
 
@@ -214,7 +217,7 @@ def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
             continue
         print_report(report)
         if is_new:
-            mirror_report(first.spec, first.path, first.name, report)
+            mirror_report(first.spec, first.path, first.name, report, [one.spec for one in group])
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import xxhash
 
@@ -140,9 +140,14 @@ def oldest_first(folders: Iterable[RunFolder]) -> list[RunFolder]:
     return sorted(folders, key=moment)
 
 
+def name_of_folder(folder: str) -> str:
+    """Undoes `folder_name`, unless that had to shorten the name."""
+    return unquote(folder.replace("@", ":"))
+
+
 def folder_name(name: str) -> str:
     """A study's or variant's name as one safe path component; different names stay different."""
-    safe = quote(name, safe="=,+[]")
+    safe = quote(name, safe="=,+[]").replace("%3A", "@")  # Windows forbids the colon
     if safe.startswith("."):
         safe = f"%2E{safe[1:]}"
     if len(safe) > _LONGEST_FOLDER_NAME:

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from segexp.errors import UserError
 from segexp.records.damage import damaged_tables
-from segexp.records.folders import RunFolder, folder_name, oldest_first, run_folders
+from segexp.records.folders import RunFolder, folder_name, name_of_folder, oldest_first, run_folders
 from segexp.records.formats import NewerFormat, PlannedRun, StudyRecord, Summary, read_record
 from segexp.reporting.comparability import hidden_settings, require_comparable
 from segexp.specs.base import AxisValue
@@ -225,5 +224,5 @@ def _slot(folder: RunFolder) -> tuple[str, str]:
 
 def _absent(folder: RunFolder, state: str, variants: dict[str, dict[str, AxisValue]]) -> AbsentRun:
     parent = folder.path.parent.name
-    variant = next((name for name in variants if folder_name(name) == parent), unquote(parent))
-    return AbsentRun(variant, state, f"{parent}/{folder.path.name}")
+    known = (name for name in variants if folder_name(name) == parent)
+    return AbsentRun(next(known, name_of_folder(parent)), state, f"{parent}/{folder.path.name}")

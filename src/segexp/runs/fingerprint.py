@@ -118,15 +118,7 @@ def segmentation_folder(job: "Job") -> RunFolder:
     return keyed_folder(job.spec, job.study, job.variant, repeat, segmentation_fingerprint(job))
 
 
-def classification_folder(job: "PretrainingJob") -> RunFolder:
-    photos = job.photos
-    fingerprint = _fingerprint(
-        job.spec, training_data=photos.train.digest, validation_data=photos.val.digest
-    )
-    return keyed_folder(job.spec, job.study, job.variant, f"seed{job.spec.seed}", fingerprint)
-
-
-def pretraining_folder(job: Any) -> RunFolder:
+def pretraining_folder(job: "PretrainingJob") -> RunFolder:
     fingerprint = _fingerprint(job.spec, **job.data_fingerprint())
     return keyed_folder(job.spec, job.study, job.variant, f"seed{job.spec.seed}", fingerprint)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from segexp.records.tables import read_table, write_table
 from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_confusion, draw_curves, draw_examples
 from segexp.runs.fingerprint import scoring_fingerprint, segmentation_fingerprint
 from segexp.runs.job import Job
+from segexp.specs.train import ScoringProtocol
 from segexp.training.callbacks.monitor import has_collapsed
 
 _CASES_TO_JUDGE = 3
@@ -70,7 +71,8 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     if status != "diverged":
         write_scorecards(folder.path, cards)
     _draw(job, progress["history"], cards)
-    tables = [folder.history, *folder.path.glob("cases*.csv"), *folder.path.glob("cardiac.csv")]
+    protocols = [folder.path / f"cases-{name}.csv" for name in get_args(ScoringProtocol)]
+    tables = [f for f in (folder.history, folder.cases, folder.cardiac, *protocols) if f.exists()]
     summary = Summary(
         status=status,
         study=job.study,

@@ -12,31 +12,35 @@ from segexp.specs.naming import plain_values, with_names
 from segexp.specs.train import TrainSpec
 from segexp.studies.grid import Grid, Variant
 
-Compose = Callable[[list[str]], DictConfig]
+Compose = Callable[[list[str]], DictConfig]  # quick when it is given the same overrides again
 
 
 class Cell:
-    """One point of the grid. It is composed once, because that is slow."""
+    """One point of the grid, which gives a spec for any fold and seed."""
 
     def __init__(self, name: str, variant: Variant, compose: Compose) -> None:
-        self.name, self.variant = name, variant
-        self._config = config = compose(list(variant.overrides.values()))
+        self.name, self.variant, self._compose = name, variant, compose
+        config = self._config()
         self.given_name, self.seed, self.fold = config.variant, config.seed, config.data.fold
-        for key, factor in variant.factors.items():
-            value = OmegaConf.select(config, key)
-            if type(value) not in (int, float):
-                raise UserError(f"'{key}' has no number for a factor to multiply.")
-            scaled = round(value * factor) if isinstance(value, int) else value * factor
-            OmegaConf.update(config, key, scaled)
 
     def first_spec(self, grid: Grid) -> TrainSpec:
         return self.spec((grid.folds or [self.fold])[0], (grid.seeds or [self.seed])[0])
 
     def spec(self, fold: AxisValue, seed: AxisValue) -> TrainSpec:
-        # Updating is enough for values that follow `${seed}`.
-        self._config.seed, self._config.data.fold = seed, fold
-        values = plain_values(self._config) | {"variant": self.name, "axes": self.variant.axes}
+        config = self._config()
+        config.seed, config.data.fold = seed, fold  # enough for values that follow `${seed}`
+        values = plain_values(config) | {"variant": self.name, "axes": self.variant.axes}
         return TrainSpec.parse(with_names(values, ()))
+
+    def _config(self) -> DictConfig:
+        config = self._compose(list(self.variant.overrides.values()))
+        for key, factor in self.variant.factors.items():
+            value = OmegaConf.select(config, key)
+            if type(value) not in (int, float):
+                raise UserError(f"'{key}' has no number for a factor to multiply.")
+            scaled = round(value * factor) if isinstance(value, int) else value * factor
+            OmegaConf.update(config, key, scaled)
+        return config
 
 
 def compose_cells(grid: Grid, compose: Compose) -> list[Cell]:

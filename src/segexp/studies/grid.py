@@ -57,6 +57,7 @@ class Variant:
 @dataclass(frozen=True)
 class Grid:
     files: list[str]
+    written: SweepSpec  # as the files have it
     sweep: SweepSpec  # as the command line leaves it
     axes: dict[str, list[Variant]]
     typed: frozenset[str]  # the axes that the command line gives
@@ -64,7 +65,6 @@ class Grid:
     given: Variant  # the command line's
     seeds: list[AxisValue]  # these two are empty where the config decides
     folds: list[AxisValue]
-    named_sets: dict[str, list[Variant]]  # all that the file defines, narrowed or not
 
     @functools.cached_property
     def settings(self) -> dict[str, AxisValue]:
@@ -75,7 +75,7 @@ class Grid:
     @property
     def label(self) -> str:
         """What is swept, and under which settings."""
-        own = {*map(_key, self.sweep.axes), *(f"{key}_factor" for key in self.sweep.factors)}
+        own = {*map(_key, self.written.axes), *(f"{key}_factor" for key in self.written.factors)}
         own |= {"init.weights"} if "init" in own else set()
         added = [key for key, points in self.axes.items() if len(points) > 1 and key not in own]
         name = "+".join([Path(file).stem for file in self.files] + sorted(added)) or "seeds"
@@ -116,10 +116,10 @@ class Grid:
 
     def remakes(self, axes: Mapping[str, AxisValue], lines: Sequence[str]) -> Iterator[Variant]:
         """An earlier command's variant, under this command's settings for everything else."""
-        stated = {_key(line): line for line in lines}
+        stated, sets = {_key(line): line for line in lines}, _named_sets(self.written)
         named, own = Variant(dict(axes)), Variant()
         for key, value in axes.items():
-            defined = [point for point in self.named_sets.get(key, ()) if point.axes[key] == value]
+            defined = [point for point in sets.get(key, ()) if point.axes[key] == value]
             if defined:
                 named |= defined[0]
             elif key.endswith("_factor") and key not in stated and isinstance(value, int | float):
@@ -162,6 +162,7 @@ def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
     _refuse_too_many([*map(len, axes.values()), *repeats])
     return Grid(
         files=list(files),
+        written=written,
         sweep=sweep,
         axes=axes,
         typed=frozenset(typed.keys() & axes.keys()),
@@ -169,7 +170,6 @@ def expand(files: Sequence[str], arguments: Sequence[str]) -> Grid:
         given=Variant(overrides={key: lines[0] for key, lines in typed.items() if key not in axes}),
         seeds=seeds,
         folds=folds,
-        named_sets=_named_sets(written),
     )
 
 

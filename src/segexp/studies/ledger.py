@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from segexp.errors import UserError
 from segexp.records.folders import RunFolder, folder_name, run_folders
-from segexp.records.formats import Fingerprint, NewerFormat, PlannedRun, StudyRecord, read_record
+from segexp.records.formats import NewerFormat, PlannedRun, StudyRecord, Summary, read_record
 from segexp.reporting.study import STUDY_FILE
 from segexp.runs.job import Job
 from segexp.specs.base import AxisValue
@@ -65,9 +65,9 @@ class Earlier:
         ]
         return sorted(slots, key=lambda slot: slot.turn)
 
-    def fingerprint(self, run: PlannedRun) -> Fingerprint | None:
+    def summary(self, run: PlannedRun) -> Summary | None:
         with suppress(UserError):
-            return RunFolder(self.study / run.folder).read_summary().fingerprint
+            return RunFolder(self.study / run.folder).read_summary()
         return None
 
 

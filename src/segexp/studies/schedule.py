@@ -95,18 +95,16 @@ class Schedule:
             if earlier.damage:
                 log.warning("%s It is made again from the runs.", earlier.damage)
             kept, cells = self._kept(earlier)
-            own = {slot: run.job for slot, run in self.runs.items()}
+            jobs = kept | {slot: run.job for slot, run in self.runs.items()}
             if not self._checked.issuperset(cells):
                 self._checked.update(cells)
-                full = [
-                    job for slot, job in (kept | own).items() if slot.budget == self.budgets[-1]
-                ]
+                full = [job for slot, job in jobs.items() if slot.budget == self.budgets[-1]]
                 refuse_twins(full)
                 reported_split(full)
-            record = self._record(earlier, kept | own, cells, adds=bool(kept))
+            record = self._record(earlier, jobs, cells, adds=bool(kept))
             self._explain_losses(earlier, record)
             write_record(self.path / STUDY_FILE, record)
-            for job in (kept | own).values():
+            for job in jobs.values():
                 job.folder.make_newest()
         return kept
 
@@ -117,9 +115,8 @@ class Schedule:
                 slots = product(self._folds(cell), self._seeds(cell)[:1])
                 jobs += [self._job(cell, Slot(cell.name, 1, *one), tuned=False) for one in slots]
         split = reported_split(jobs)
-        if self.max_seeds and not (
-            split == "val" and any(job.dataset.cases("val") for job in jobs)
-        ):
+        is_validated = split == "val" and any(job.dataset.cases("val") for job in jobs)
+        if self.max_seeds and not is_validated:
             raise UserError("seed=auto needs validation patients that all variants share.")
         refuse_twins(jobs)
         return split
@@ -236,13 +233,15 @@ class Schedule:
         """Say why finished runs that counted until now no longer do."""
         counted, causes = {run.folder for run in record.runs}, Counter[str]()
         for run in earlier.record.runs:
-            fingerprint = None if run.folder in counted else earlier.fingerprint(run)
-            if fingerprint and run.budget in self.budgets:
-                causes[self._cause(Slot.of(run), fingerprint, earlier)] += 1
+            summary = None if run.folder in counted else earlier.summary(run)
+            if summary and run.budget in self.budgets:
+                causes[self._cause(Slot.of(run), summary.fingerprint, earlier)] += 1
         for cause, runs in causes.items():
             log.warning("Earlier runs that no longer count: %d, as %s.", runs, cause.rstrip("."))
 
-    def _cause(self, slot: Slot, then: Fingerprint, earlier: Earlier) -> str:
+    def _cause(self, slot: Slot, then: Fingerprint | None, earlier: Earlier) -> str:
+        if then is None:
+            return "an earlier release of segexp trained them"
         try:
             for cell in self._candidates(slot.variant, earlier)[:1]:
                 now = segmentation_fingerprint(self._job(cell, slot))
