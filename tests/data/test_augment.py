@@ -9,9 +9,9 @@ from segexp.cli.compose import CONF
 from segexp.data.augment import Augmenter
 from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
 from segexp.data.cache import cached_cases
-from segexp.files import read_yaml
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import Intensity, Plan
+from segexp.typed_files import read_yaml
 
 CPU = torch.device("cpu")
 GROUPS = {path.stem: AugmentSpec(**read_yaml(path) or {}) for path in CONF.glob("augment/*.yaml")}

@@ -197,7 +197,7 @@ def test_resampled_labels_equal_the_argmax_of_plain_interpolation(seed):
 
     # Cropping or padding, and undoing it, moves no pixel.
     grid = Grid(native, native, final)
-    cut = grid.labels(found.numpy(), 4)
+    cut = grid.labels(found.numpy())
     back = grid.native_labels(F.one_hot(cut.long(), 4).permute(0, 3, 1, 2).float())
     assert ((back == found) | (back == 0)).all()
     assert back.count_nonzero() == cut.count_nonzero()

@@ -14,6 +14,7 @@ from segexp import check
 from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
 from segexp.data.grid import Grid
+from segexp.data.labels import resized_labels
 from segexp.data.planning.components import keep_structures
 from segexp.data.planning.trials import round_trip
 
@@ -72,7 +73,10 @@ def test_the_round_trip_is_the_one_that_training_and_prediction_make(seed):
     crop = crop if seed % 2 else None
     labels = gaussian_filter(rng.normal(size=(4, 3, *native)), (0, 0, 2, 2)).argmax(0)
     grid = Grid(native, size, crop or size)
-    there = F.one_hot(grid.labels(labels.astype(np.uint8), 4).long(), 4).permute(0, 3, 1, 2)
+    one_hot = F.one_hot(torch.from_numpy(labels), 4).permute(0, 3, 1, 2).float()
+    plain = F.interpolate(one_hot, size, mode="bilinear").argmax(1)
+    assert np.mean(resized_labels(labels, size) != plain.numpy()) < 0.01  # ties
+    there = F.one_hot(grid.labels(labels.astype(np.uint8)).long(), 4).permute(0, 3, 1, 2)
     expected = grid.native_labels(there.float()).numpy()
     assert np.mean(round_trip(labels.astype(np.uint8), size, crop) != expected) < 0.01  # ties
 

@@ -56,10 +56,10 @@ class CachedCase:
                     if file.readinto(block[depth, plane].data) < block[depth, plane].nbytes:
                         raise self._lost("it was cut short")
         except OSError as error:
-            raise self._lost(error.strerror) from error
+            raise self._lost(error.strerror or str(error)) from error
         return block[..., where[3]]
 
-    def _lost(self, cause: str | None) -> CacheError:
+    def _lost(self, cause: str) -> CacheError:
         return CacheError(
             f"The cache was deleted or damaged during the run ({self.path}: {cause}). Repeat the "
             "command, which builds it again."
@@ -93,7 +93,7 @@ def _build(dataset: Dataset, case: Case, path: Path) -> CachedCase:
     plan = dataset.plan
     image, label = (volume.sliced(plan.slice_axis) for volume in dataset.read(case))
     grid = Grid.of(image, plan)
-    labels = grid.labels(LabelScheme.of(plan).indices(label.array[0]), len(plan.classes) + 1)
+    labels = grid.labels(LabelScheme.of(plan).indices(label.array[0]))
     slices = torch.cat([grid.images(image, plan).half(), labels[:, None].half()], dim=1)
     marks, head = _marks(labels.numpy()), io.BytesIO()
     np.save(head, slices.shape)

@@ -9,12 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segexp.data.intensity import remove_outliers
-from segexp.data.labels import IGNORED
+from segexp.data.labels import resized_labels
+from segexp.data.many_classes import MANY_CLASSES, resized_argmax
 from segexp.data.scans import resampled_size
 from segexp.specs.data import Intensity, Plan
 from segexp.volumes.volume import Volume
-
-_PIXELS_PER_CHUNK = 2**22
 
 Shape = tuple[int, int]
 
@@ -49,25 +48,16 @@ class Grid:
             images[:, index] = _centred(values[:, 0], self.final)
         return images
 
-    def labels(self, native_indices: np.ndarray, class_count: int) -> Tensor:
+    def labels(self, native_indices: np.ndarray) -> Tensor:
         """Class indices, (slices, rows, columns), resampled as probabilities would be."""
-        indices = torch.from_numpy(native_indices)
         if self.resampled != self.native:
-            sparse = native_indices.max() == IGNORED
-            classes = np.array([*range(class_count), *[IGNORED] * int(sparse)], np.uint8)
-            classes = classes[:, None, None]
-            chunk = max(_PIXELS_PER_CHUNK // math.prod(self.native), 1)
-            one_hot = (
-                torch.from_numpy(p.numpy()[:, None] == classes) for p in indices.split(chunk)
-            )
-            indices = torch.cat([_likeliest(part, self.resampled) for part in one_hot])
-            if sparse:
-                indices[indices == class_count] = IGNORED
-        return _centred(indices, self.final)
+            native_indices = resized_labels(native_indices, self.resampled)
+        return _centred(torch.from_numpy(native_indices), self.final)
 
     def native_labels(self, probabilities: Tensor) -> Tensor:
         """(slices, classes, rows, columns) on this grid to class indices on the scan's own."""
-        return _likeliest(self._uncropped(probabilities), self.native)
+        resize = resized_argmax if probabilities.shape[1] >= MANY_CLASSES else _likeliest
+        return resize(self._uncropped(probabilities), self.native)
 
     def native_probabilities(self, probabilities: Tensor) -> Tensor:
         return F.interpolate(self._uncropped(probabilities), self.native, mode="bilinear")
@@ -132,7 +122,7 @@ def _centred(x: Tensor, shape: Shape) -> Tensor:
 def _likeliest(scores: Tensor, shape: Shape) -> Tensor:
     """The argmax of bilinearly resized class scores, computed only where foreground could win."""
     labels = torch.zeros(len(scores), *shape, dtype=torch.uint8, device=scores.device)
-    contested = ~scores[:, 0] if scores.dtype == torch.bool else scores[:, 0] <= 0.5
+    contested = scores[:, 0] <= 0.5
     slices = contested.flatten(1).any(1).nonzero()[:, 0]
     if len(slices) == 0:
         return labels

@@ -100,3 +100,33 @@ def annotated_part(
         return pred, truth
     annotated = truth != ignore
     return pred * annotated, truth * annotated
+
+
+def resized_labels(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """(slices, rows, columns) at another size, resampled as their probabilities would be."""
+    resized = np.zeros((len(labels), *size), labels.dtype)
+    for index in np.flatnonzero(labels.any(axis=(1, 2))):
+        resized[index] = _resized(labels[index], size)
+    return resized
+
+
+def _resized(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Each new pixel takes the class with the most bilinear weight among its four sources."""
+    rows, row_weights = _sources(labels.shape[0], size[0])
+    columns, column_weights = _sources(labels.shape[1], size[1])
+    corners = np.stack([labels[r].take(c, axis=1) for r in rows for c in columns])
+    resized = corners[0]
+    down, across = np.divmod(np.flatnonzero((corners[1:] != resized).any(axis=0)), size[1])
+    classes = corners[:, down, across]
+    weights = np.stack([r[down] * c[across] for r in row_weights for c in column_weights])
+    # A tie goes to the lowest index, as in an argmax.
+    votes = ((classes[:, None] == classes) * weights).sum(axis=1) - 1e-9 * classes
+    resized[down, across] = np.choose(votes.argmax(axis=0), classes)
+    return resized
+
+
+def _sources(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis: the two old pixels that each new one lies between, and their weights."""
+    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    before, share = places.astype(int), places % 1
+    return np.stack([before, np.minimum(before + 1, old - 1)]), np.stack([1 - share, share])

@@ -90,7 +90,7 @@ def _score_case(
 ) -> float:
     """Returns the seconds spent predicting."""
     grid, spacing_mm = Grid.of(scan.image, segmenter.plan), scan.image.spacing_mm
-    grid_truth = grid.labels(scan.truth, len(card.classes) + 1)
+    grid_truth = grid.labels(scan.truth)
     grid_pred = torch.empty_like(grid_truth)
     seconds = -time.perf_counter()
 

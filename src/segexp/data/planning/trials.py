@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from segexp.data.labels import IGNORED, LabelScheme, annotated_part
+from segexp.data.labels import IGNORED, LabelScheme, annotated_part, resized_labels
 from segexp.data.planning.components import keep_structures
 from segexp.data.readers.base import Case
 from segexp.data.scans import in_threads, resampled_size
@@ -96,32 +96,7 @@ def round_trip(
         top, left = margins
         kept[:] = False
         kept[top : top + crop[0], left : left + crop[1]] = True
-    back = np.zeros_like(indices)
-    for index in np.flatnonzero(indices.any(axis=(1, 2))):
-        back[index] = _resized(_resized(indices[index], size) * kept, indices.shape[1:])
-    return back
-
-
-def _resized(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Each new pixel takes the class with the most bilinear weight among its four sources."""
-    rows, row_weights = _sources(labels.shape[0], size[0])
-    columns, column_weights = _sources(labels.shape[1], size[1])
-    corners = np.stack([labels[r].take(c, axis=1) for r in rows for c in columns])
-    resized = corners[0]
-    down, across = np.divmod(np.flatnonzero((corners[1:] != resized).any(axis=0)), size[1])
-    classes = corners[:, down, across]
-    weights = np.stack([r[down] * c[across] for r in row_weights for c in column_weights])
-    # A tie goes to the lowest index, as in an argmax.
-    votes = ((classes[:, None] == classes) * weights).sum(axis=1) - 1e-9 * classes
-    resized[down, across] = np.choose(votes.argmax(axis=0), classes)
-    return resized
-
-
-def _sources(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis: the two old pixels that each new one lies between, and their weights."""
-    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-    before, share = places.astype(int), places % 1
-    return np.stack([before, np.minimum(before + 1, old - 1)]), np.stack([1 - share, share])
+    return resized_labels(resized_labels(indices, size) * kept, indices.shape[1:])
 
 
 def _dice(pred: np.ndarray, truth: np.ndarray, scheme: LabelScheme) -> Dice:
