@@ -1,7 +1,10 @@
 """Anyone's network, block, loss, optimiser, augmentation step or callback, by name alone."""
 
+from itertools import islice
 from pathlib import Path
 
+import nibabel as nib
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -233,8 +236,31 @@ def test_equal_arithmetic_gives_the_larger_network_fewer_steps(tiny):
 
 @pytest.mark.parametrize("choice", ["init=glorot", "skip=projection", "model.channels=16"])
 def test_every_variant_starts_at_the_same_logits(tiny, choice):
-    logits = job_of(*tiny, choice).build_network()(torch.randn(2, 3, 48, 48))
-    torch.testing.assert_close(logits.softmax(1)[:, 0], torch.full((2, 48, 48), 0.9))
+    images = torch.randn(2, 3, 48, 48)
+    usual, ours = (
+        SegmentationTask(job_of(*tiny, *c)).build_module()(images) for c in ((), [choice])
+    )
+    assert torch.equal(ours, usual)
+    patches = torch.cat([batch["target"] for batch in islice(first_batches(job_of(*tiny)), 40)])
+    torch.testing.assert_close(
+        ours.softmax(1)[0, :, 5, 7], patches.mean((0, 2, 3)), atol=0.02, rtol=0
+    )
+
+
+def test_lesions_of_two_pixels_are_learned_from_that_start():
+    """From a start at even 10%, every channel turns to the background and stays there."""
+    rng = np.random.default_rng(0)
+    for case in range(5):
+        labels = np.zeros((256, 256, 2), np.uint8)
+        for x, y, z in rng.integers((8, 8, 0), (248, 248, 2), (8, 3)):
+            labels[x : x + 2, y, z] = 1
+        image = rng.normal(200, 8, labels.shape) + 400 * labels.astype(float)
+        for folder, array in (("images", image), ("labels", labels)):
+            Path(folder).mkdir(exist_ok=True)
+            nib.save(nib.Nifti1Image(array, np.diag([1, 1, 5, 1])), f"{folder}/c{case}.nii.gz")
+    small = ("model.depth=2", "model.channels=8", "data.patch_size=96", "logger=none")
+    run = segexp.fit("data=folder", "data.root=.", *small, "trainer.max_steps=250", "optim.lr=0.03")
+    assert run.read_summary().scores["val"].mean_dice > 0.9
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Random initialisation of convolutions."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from segexp.models.layers import UniformConv2d, convolutions
 from segexp.models.network import Network
 from segexp.seeds import derive_seed, forked_generators
-from segexp.specs.network import InitScheme, InitSpec
+from segexp.specs.network import InitScheme
 
 # Each fills a kernel laid out as (out, in, height, width).
 SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
@@ -23,7 +22,7 @@ SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
     "torch_default": None,
 }
 
-_BACKGROUND_PRIOR = 0.9
+_LEAST_SHARE = 1e-4  # a class that a few batches lack must stay within reach
 
 
 def seeded(seed: int, name: str) -> AbstractContextManager[None]:
@@ -43,16 +42,17 @@ def initialise(network: nn.Module, scheme: InitScheme, seed: int) -> None:
 
 
 @torch.no_grad()
-def initialise_network(network: Network, init: InitSpec, seed: int) -> None:
-    initialise(network, init.scheme, seed)
-    if init.heads == "prior":
-        # Random logits would grow with the features, and so depend on `init` and `skip`. With even
-        # odds for all classes, a narrow network spends all its channels on finding the background.
-        odds = _BACKGROUND_PRIOR / (1 - _BACKGROUND_PRIOR) * (network.classes - 1)
-        for layer in network.logit_layers():
-            for conv in convolutions(layer):
-                conv.weight.zero_()
-        network.favour_background(math.log(odds))
+def start_heads_at(network: Network, class_shares: Tensor) -> None:
+    """Make the network predict these shares everywhere, the background's first.
+
+    Random logits would grow with the features, and so depend on `init` and `skip`. And from odds
+    that are too even, a network first spends all its channels on finding the background.
+    """
+    for layer in network.logit_layers():
+        for conv in convolutions(layer):
+            conv.weight.zero_()
+    shares = class_shares.clamp(min=_LEAST_SHARE)
+    network.set_logit_biases((shares / shares[0]).log())
 
 
 def _initialise_layer(

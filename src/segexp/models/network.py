@@ -37,8 +37,8 @@ class Network(nn.Module):
         """The layers that write logits."""
         raise NotImplementedError
 
-    def favour_background(self, log_odds: float) -> None:
-        """Set the logit layers' biases, so that the background leads each class by this much."""
+    def set_logit_biases(self, biases: Tensor) -> None:
+        """One for each class. The background's is 0."""
         raise NotImplementedError
 
     def fit_to(self, plan: Plan) -> None:

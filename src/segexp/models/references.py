@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from segexp.errors import import_extra
-from segexp.models.init import initialise_network
+from segexp.models.init import initialise
 from segexp.models.layers import convolutions
 from segexp.models.network import Network, normalises_per_image
 from segexp.specs.network import NetworkSpec
@@ -37,14 +37,14 @@ class Reference(Network):
         body.set_submodule(last, nn.Identity())
         self.in_channels, self.classes = in_channels, classes
         self.sees_whole_image = normalises_per_image(self)
-        initialise_network(self, spec.init, seed)
+        initialise(self, spec.init.scheme, seed)
 
     def logit_layers(self) -> list[nn.Module]:
         return list(convolutions(self.head))
 
-    def favour_background(self, log_odds: float) -> None:
+    def set_logit_biases(self, biases: Tensor) -> None:
         for layer in self.logit_layers():
-            layer.get_parameter("bias").fill_(-log_odds)[0] = 0
+            layer.get_parameter("bias").copy_(biases)
 
     def heads(self, images: Tensor) -> list[Tensor]:
         return [self.head(self.body(images))]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from segexp.errors import UserError
 from segexp.models.blocks import Blocks, build_part
 from segexp.models.encoders import build_encoder
-from segexp.models.init import initialise_network
+from segexp.models.init import initialise
 from segexp.models.laterals import LATERALS, Lateral, NoLateral
 from segexp.models.network import Network, normalises_per_image
 from segexp.models.sampling import UPSAMPLINGS, Upsampling
@@ -118,7 +118,7 @@ class UNet(Network):
         self.coarse_heads = nn.ModuleList(
             Head(count, classes, 1, sigmoid) for count in channels[-2::-1][: model.deep_supervision]
         )
-        initialise_network(self, spec.init, seed)
+        initialise(self, spec.init.scheme, seed)
         if not spec.has_plugins:
             # Resizing to a fixed size makes the scale depend on the field of view.
             self.sees_whole_image = normalises_per_image(self) or encoder.fixed_size is not None
@@ -132,12 +132,9 @@ class UNet(Network):
             self.encoder.eval()  # or its batch norms would still change
         return self
 
-    def favour_background(self, log_odds: float) -> None:
-        for head in self.logit_layers():
-            by_class = head.get_parameter("conv.bias").view(self.classes - head.sigmoid, -1)
-            by_class.fill_(-log_odds)
-            if not head.sigmoid:
-                by_class[0] = 0
+    def set_logit_biases(self, biases: Tensor) -> None:
+        for head in (self.head, *self.coarse_heads):
+            head.conv.bias.copy_(biases[int(head.sigmoid) :].repeat_interleave(head.scale**2))
 
     def fit_to(self, plan: Plan) -> None:
         needed = plan.in_channels, len(plan.classes) + 1

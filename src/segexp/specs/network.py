@@ -36,7 +36,7 @@ class SkipSpec(Part):
 class InitSpec(Spec):
     name: InitScheme | Literal["pretrained", "finetune"] = "he_fan_out"
     heads: Literal["prior", "scheme"] = "scheme"
-    """`prior` starts every variant at the same logits, mostly background; `scheme` as the rest."""
+    """`prior` starts every variant at the classes' shares; `scheme` draws heads like the rest."""
     weights: str | None = None
     """A run; an exported .ckpt; for `init=pretrained` also an encoder file, or `hub`."""
     lr_scale: PositiveFloat = 0.1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 import pytorch_lightning as pl
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
+from segexp.models.init import start_heads_at
 from segexp.plugins import is_plugin
 from segexp.records.formats import Summary
 from segexp.runs.job import Job
@@ -23,12 +25,22 @@ from segexp.training.segmentation import SegmentationModule
 
 log = logging.getLogger(__name__)
 
+_PRIOR_BATCHES = 8
+
 
 class SegmentationTask(Task):
     job: Job
 
     def build_module(self) -> SegmentationModule:
         spec, network = self.job.spec, self.job.build_network()
+        if (
+            spec.init.heads == "prior"
+            and spec.init.name != "finetune"
+            and not spec.model.is_foreign
+        ):
+            batches = islice(self.build_data().batches_from(0), _PRIOR_BATCHES)
+            shares = torch.cat([batch["target"].mean((2, 3)) for batch in batches]).mean(0)
+            start_heads_at(network, shares)
         module = SegmentationModule(
             network, spec.loss, self.job.optim, spec.scoring.largest_component
         )
