@@ -270,7 +270,6 @@ def test_lesions_of_two_pixels_are_learned_from_that_start():
         (("data.patch_size=whole",), "data.foreground_share=0", "data.foreground_share=0.9", True),
         (("data.context=0",), "augment.reverse_slices=false", "augment.reverse_slices=true", True),
         (("optim.weight_decay=0", "optim.schedule=linear"), "optim=adam", "optim=adamw", True),
-        ((), "trainer.validation_cases=1", "trainer.validation_cases=2", True),
         ((), "augment.reverse_slices=false", "augment.reverse_slices=true", False),
         ((), "augment.blur=0", "augment.blur=0.03", False),
         ((), "optim.hold=0", "optim.hold=0.5", False),

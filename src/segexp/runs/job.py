@@ -13,8 +13,9 @@ from segexp.models.pretraining.transfer import Pretrained, transfer
 from segexp.models.unet import UNet
 from segexp.plugins import explaining_failures, is_plugin
 from segexp.records.folders import RunFolder
+from segexp.records.formats import Fingerprint
 from segexp.runs.finetuning import gentle, inherited_dataset, inherited_spec
-from segexp.runs.fingerprint import segmentation_folder
+from segexp.runs.fingerprint import segmentation_fingerprint, segmentation_folder
 from segexp.runs.leaks import learned_from, refuse_leak
 from segexp.runs.pretrained import load_pretrained
 from segexp.specs.train import OptimSpec, TrainSpec
@@ -77,6 +78,11 @@ class Job:
     def train_scans(self) -> list[str]:
         """Hashes of the scans that the final weights have learned from, in pretraining too."""
         return learned_from(self.dataset, self.pretrained)
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """Taken once, so that it stays true of the run whatever is edited later."""
+        return segmentation_fingerprint(self)
 
     @cached_property
     def folder(self) -> RunFolder:
