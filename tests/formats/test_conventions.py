@@ -26,6 +26,10 @@ def ball(seed):
     return np.repeat(image[..., None], 4, 2), np.repeat(mask[..., None], 4, 2).astype(np.uint8)
 
 
+def grouped(cases):
+    return patients_of({case: Path(case) for case in cases})
+
+
 def write_masks(root, alter):
     for seed in range(6):
         image, mask = ball(seed)
@@ -239,7 +243,7 @@ def test_arrays_are_written_back_in_their_own_order(stored, sliced):
     ],
 )
 def test_common_names_for_one_patients_scans(scans):
-    patients = patients_of([name.format(number) for number in (1, 2) for name in scans])
+    patients = grouped([name.format(number) for number in (1, 2) for name in scans])
     first, second, third, fourth = patients.values()
     assert first == second != third == fourth
 
@@ -250,11 +254,20 @@ def test_common_names_for_one_patients_scans(scans):
 )
 def test_other_names_are_patients_of_their_own(name):
     cases = [name.format(number) for number in range(3)]
-    assert list(patients_of(cases).values()) == cases
+    assert list(grouped(cases).values()) == cases
+
+
+@pytest.mark.parametrize(
+    ("path", "patients"),
+    [("TCGA_{0}/TCGA_{0}_{1}", 5), ("Patient {0}/masks/{1}{0}", 5), ("batch{0}/{1}{0}", 10)],
+)
+def test_a_patients_own_folder_keeps_its_files_together(path, patients):
+    files = [Path(path.format(number, part)) for number in range(5) for part in (11, 12)]
+    assert len(set(patients_of({file.name: file for file in files}).values())) == patients
 
 
 def test_two_views_of_one_heart_get_no_phases():
-    assert phases_of(patients_of(["patient1_2CH_ED", "patient1_4CH_ED"])) == {}
+    assert phases_of(grouped(["patient1_2CH_ED", "patient1_4CH_ED"])) == {}
 
 
 @pytest.mark.parametrize("suffix", ["", "_label", "-seg", "_gt"])

@@ -325,8 +325,7 @@ def test_real_series_and_contours_equal_their_publishers_nifti(real_data, modali
     reference, mask = (
         nib.load(folder / f"reference/{modality}_{kind}.nii.gz") for kind in ("image", "mask")
     )
-    tolerance = 1e-3 if modality == "PET" else 0  # its slices are stored through rounded slopes
-    np.testing.assert_allclose(image.array[0], reference.get_fdata(), atol=tolerance, rtol=0)
+    np.testing.assert_array_equal(image.array[0], reference.get_fdata())
     np.testing.assert_allclose(image.affine, reference.affine, atol=1e-3)
     ours, theirs = labels.array[0] > 0, mask.get_fdata() > 0
     assert 2 * np.sum(ours & theirs) / (ours.sum() + theirs.sum()) >= 0.98

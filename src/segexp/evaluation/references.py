@@ -58,7 +58,7 @@ def cases_of(pairs: Sequence[Pair]) -> list[Case]:
         for root in roots
         for case in Acdc(DataSpec(name="acdc", root=str(root))).find_cases()
     }
-    patients = names.patients_of([pair.name for pair in pairs])
+    patients = names.patients_of({pair.name: pair.truth for pair in pairs})
     phases = names.phases_of(patients)
 
     def case(pair: Pair) -> Case:

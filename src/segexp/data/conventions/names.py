@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _LABEL_WORDS = "gt|seg|segmentation|masks?|labels?"
@@ -37,10 +37,12 @@ _FRAME = _pattern(r"_frame\d+$")
 _PHASE = _pattern(r"(.+)_(?:(ED|ES)|frame(\d+))")
 _NUMBERED_PARTS = "frame|slice|visit|ses|session|timepoint|tp|phase|day|week|month|followup|fu"
 _NAMED_PARTS = "baseline|follow-?up|pre|post|left|right|l|r|od|os|[234]ch|sax|lax|ct|mri?|t[12]w?"
+_PATIENT = _pattern(r"(?:patient|pat|subject|subj|sub|participant)[ _-]?\d+")
+_LEAST_PATIENT_FOLDERS = 5  # fewer are more often sites or batches
 # The first group of the first that matches is the patient.
 _PATIENT_RULES = (
     _pattern(r"((?:.*/)?sub-[a-z0-9]+?)[_/].+"),  # BIDS
-    _pattern(r"((?:.*?[_/-])?(?:patient|pat|subject|subj|sub|participant)[ _-]?\d+)[ ._/-].+"),
+    _pattern(rf"((?:.*?[_/-])?{_PATIENT.pattern})[ ._/-].+"),
     _pattern(r"(BraTS-[a-z]+-\d{5})-\d{3}"),
     # Without a number of its own, what comes first is no patient: `ct_slice_7`.
     _pattern(
@@ -98,9 +100,12 @@ def case_names(
     return first, second
 
 
-def patients_of(cases: Collection[str]) -> dict[str, str]:
-    """Each case's patient. Where no patient has two scans, the cases keep their names."""
-    patients = {case: _patient(case) for case in cases}
+def patients_of(cases: Mapping[str, Path]) -> dict[str, str]:
+    """Each case's patient, given its label file. If none has two scans, cases keep their names."""
+    folders = {case: own for case, path in cases.items() if (own := _patients_folder(case, path))}
+    if len(set(folders.values())) < _LEAST_PATIENT_FOLDERS:
+        folders = {}
+    patients = {case: _patient(folders.get(case, case)) for case in cases}
     spellings: dict[str, str] = {}
     patients = {case: spellings.setdefault(one.lower(), one) for case, one in patients.items()}
     plain = {case: _FRAME.sub("", case) for case in cases}
@@ -127,6 +132,14 @@ def phases_of(patients: Mapping[str, str]) -> dict[str, str]:
 def are_distinct(names: Iterable[str]) -> bool:
     """Also on a file system that ignores case."""
     return all(count == 1 for count in Counter(map(str.casefold, names)).values())
+
+
+def _patients_folder(case: str, path: Path) -> str | None:
+    """A numbered folder, as in `patient7/a.png` and `TCGA_4941/TCGA_4941_12.tif`."""
+    above = (name for name in reversed(path.parts[:-1]) if not LABEL_FOLDER.fullmatch(name))
+    folder = next(above, "")
+    is_prefix = any(map(str.isdigit, folder)) and re.match(f"{re.escape(folder)}[ _-]", path.name)
+    return folder if "/" not in case and (is_prefix or _PATIENT.fullmatch(folder)) else None
 
 
 def _patient(case: str) -> str:

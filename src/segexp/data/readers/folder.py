@@ -90,7 +90,7 @@ class Folder(Reader):
     def _patients(self, found: Sequence[layouts.Labelled]) -> dict[str, str]:
         if self.spec.patient_pattern is not None:
             return {one.name: self._matched_patient(one) for one in found}
-        patients = names.patients_of([one.name for one in found])
+        patients = names.patients_of({one.name: one.labels[0] for one in found})
         # A DICOM header joins scans whose names do not. It never gives the patient's name.
         first_named: dict[str, str] = {}
         for one in found:
