@@ -9,12 +9,14 @@ from scipy import stats
 from segexp import UserError
 from segexp.records.formats import TunedRate
 from segexp.reporting.paper.methods import methods
+from segexp.reporting.report import write_report
 from segexp.reporting.sections.answer import finding, joint_finding, scope
 from segexp.reporting.sections.caveats import caveats
 from segexp.reporting.study import load_study
 from segexp.reporting.verdicts.datasets import across_datasets, overall
 from segexp.reporting.verdicts.rates import tuning_command
 from segexp.reporting.verdicts.seeds import seeds_wanted
+from segexp.specs.report import ReportSpec
 
 
 @pytest.fixture
@@ -125,6 +127,19 @@ def test_crossed_with_rates_best_meets_best(study):
 
     plain = replace(found, question=replace(found.question, tries=1))
     assert row.p == pytest.approx(3 * plain.verdicts["p"].item())
+
+
+def test_the_page_of_a_study_over_rates_budgets_and_post_processing(study):
+    variants = crossed(lambda skip, rate: -0.02 * rate, skip=["a", "b"], **{"optim.lr": [1, 2]})
+    study.sweep(
+        {n: replace(v, unfiltered_effect=0) for n, v in variants.items()}, 2, budgets=(0.5, 1)
+    )
+    options = {"names": ("skip=a:Plain",), "baseline": "skip=b,optim.lr=2"}
+    folder = write_report(ReportSpec(study=str(study.path), **options)).page.parent
+    assert "| Plain | 1 | 0.85" in (folder / "tables/rates.md").read_text()
+    assert "| At 50% | At 100% |" in (folder / "tables/budgets.md").read_text()
+    assert "| Plain |" in (folder / "tables/without_postprocessing.md").read_text()
+    assert (folder / "figures/budgets.pdf").exists()
 
 
 def test_a_sweep_of_rates_alone_compares_the_rates(study):

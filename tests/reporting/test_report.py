@@ -128,6 +128,10 @@ def test_an_anonymous_report_keeps_no_patient_of_an_earlier_one(report, tmp_path
     files = [path for path in output.rglob("*") if path.is_file()]
     assert not [path for path in files if b"patient00" in path.read_bytes()]
 
+    (output / "tables/hardest_cases.csv").write_text("the user's own copy")
+    again = write_report(ReportSpec(study=str(study), output=str(output), anonymous=True))
+    assert "hardest_cases.csv" in again.warnings[-1]
+
 
 @pytest.mark.parametrize(
     ("outcomes", "answer"),

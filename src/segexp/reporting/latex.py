@@ -6,16 +6,17 @@ TeX cannot break a table by itself, so widths are estimated here, a little on th
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 COLUMN_PT = 347  # 122 mm
 
-_GAP_PT = 6
-_TEXT_PT = 72  # the least that a column of text is wrapped to
+_GAP_PT = 5
+_TEXT_PT = 60  # the least that a column of text is wrapped to
 _HEADING_PT = 44  # longer words in a heading are broken
 # An em at each font size, in points. Smaller sizes of Computer Modern are drawn wider.
 _EM_PT = {9: 9.25, 8: 8.5}
 _WIDTHS_EM = {
-    **dict.fromkeys("abcdeghknopquvxyz", 0.56),
+    **dict.fromkeys("abcdeghknopquvxyz↑↓†", 0.56),
     **dict.fromkeys("0123456789$*\\^~?{}\N{EN DASH}", 0.5),
     **dict.fromkeys(" fjrst()I-", 0.39),
     **dict.fromkeys(".,:;!|'[]il", 0.28),
@@ -59,12 +60,15 @@ def tabular(headings: Sequence[str], rows: Sequence[Sequence[str]], is_text: Seq
     columns = list(map(_Column, headings, zip(*rows, strict=True), is_text))
     if _width_em(columns) * _EM_PT[9] + _gaps_pt(columns) <= COLUMN_PT:
         return _set([columns], 9)
+    if _fits(columns):
+        return _set([columns], 8)
     first, *rest = columns
-    for count in range(1, len(rest)):
-        blocks = [[first, *block] for block in _split(rest, count)]
-        if all(_width_em(b, wrapped=True) * _EM_PT[8] + _gaps_pt(b) <= COLUMN_PT for b in blocks):
-            return _set(blocks, 8)
-    return _set([[first, column] for column in rest] or [[first]], 8)
+    fewest = math.ceil(_width_em(rest, wrapped=True) * _EM_PT[8] / COLUMN_PT)
+    counts = range(max(fewest, 1), min(4 * fewest + 1, len(rest)), math.ceil(fewest / 4) or 1)
+    layouts = [[[first, *block] for block in _split(rest, n)] for n in counts]
+    layouts = [blocks for blocks in layouts if all(map(_fits, blocks))]
+    layouts.append([[first, column] for column in rest] or [[first]])
+    return _set(min(layouts, key=lambda blocks: sum(map(_line_count, blocks))), 8)
 
 
 class _Column:
@@ -78,16 +82,33 @@ class _Column:
 def _set(blocks: list[list[_Column]], points: int) -> str:
     tabulars = [_block(block, points, stretched=len(blocks) > 1) for block in blocks]
     font = rf"\fontsize{{{points}}}{{{points + 2}}}\selectfont"
-    spacing = rf"\setlength{{\tabcolsep}}{{{_GAP_PT // 2}pt}}"
+    spacing = rf"\setlength{{\tabcolsep}}{{{_GAP_PT / 2}pt}}"
     return f"{{{font}{spacing}%\n" + "\\par\\smallskip\n".join(tabulars) + "}\n"
 
 
-def _block(columns: list[_Column], points: int, stretched: bool) -> str:
-    # The room that is left goes to the wrapped columns, by their need.
+def _fits(columns: list[_Column]) -> bool:
+    return _width_em(columns, wrapped=True) * _EM_PT[8] + _gaps_pt(columns) <= COLUMN_PT
+
+
+def _line_count(columns: list[_Column]) -> int:
+    """With one for the rules."""
+    lines = [
+        [len(_wrap(text, width_em)) for text in (column.heading, *column.cells)]
+        for column, width_em in zip(columns, _widths_em(columns, 8), strict=True)
+    ]
+    return 1 + sum(map(max, zip(*lines, strict=True)))
+
+
+def _widths_em(columns: list[_Column], points: int) -> list[float]:
+    """The room that is left goes to the wrapped columns, by their need."""
     spare_em = (COLUMN_PT - _gaps_pt(columns)) / _EM_PT[points] - _width_em(columns, wrapped=True)
     need_em = _width_em(columns) - _width_em(columns, wrapped=True)
     share = min(max(spare_em, 0) / need_em, 1) if need_em else 1
-    widths = [c.full_em - (1 - share) * (c.full_em - c.least_em) for c in columns]
+    return [c.full_em - (1 - share) * (c.full_em - c.least_em) for c in columns]
+
+
+def _block(columns: list[_Column], points: int, stretched: bool) -> str:
+    widths = _widths_em(columns, points)
 
     def line(cells: Sequence[str], anchor: str) -> str:
         places = zip(cells, widths, columns, strict=True)
@@ -147,5 +168,6 @@ def _gaps_pt(columns: Sequence[_Column]) -> int:
     return _GAP_PT * (len(columns) - 1)
 
 
+@lru_cache(maxsize=4096)
 def _em(text: str) -> float:
     return sum(_WIDTHS_EM.get(character, 1.03) for character in text.strip())

@@ -28,7 +28,7 @@ from segexp.reporting.sections.runs import add_method, add_runs, report_command
 from segexp.reporting.sections.scores import add_classes, add_protocols, add_scores, featured
 from segexp.reporting.sections.training import add_training
 from segexp.reporting.study import load_study
-from segexp.reporting.table import Table
+from segexp.reporting.table import Table, listed
 from segexp.reporting.verdicts.datasets import across_datasets
 from segexp.reporting.verdicts.display import DisplayNames
 from segexp.reporting.verdicts.external import with_external
@@ -110,6 +110,7 @@ def _write_one(
         write_record(
             draft / ANSWER_FILE, Answer(answer=answer[0], split=spec.split, metric=spec.metric)
         )
+    warnings += _patient_files_left(folder) if spec.anonymous else []
     return Report(folder / PAGE, " ".join(answer), findings.verdicts, warnings, table, command)
 
 
@@ -148,11 +149,19 @@ def _write_joint(
         page.paragraph("Each dataset has a full report of its own. This command writes them all:")
         page.code([report_command(spec)])
         page.write(draft / PAGE)
+    warnings += _patient_files_left(folder) if spec.anonymous else []
     return Report(folder / PAGE, " ".join(answer), verdicts, warnings, table, commands)
 
 
 def _output(folder: Path, spec: ReportSpec) -> Output:
     return Output(folder, PAGE, is_default=spec.output is None, overwrite=spec.overwrite)
+
+
+def _patient_files_left(folder: Path) -> list[str]:
+    """An earlier report's files stay if they were edited, or have no receipt."""
+    patterns = ("tables/hardest_cases.*", "paper/slices.*", f"earlier-*/{PAGE}")
+    files = sorted(str(path) for pattern in patterns for path in folder.glob(pattern))
+    return [f"Remove before publishing, as they may show patients: {listed(files)}."] * bool(files)
 
 
 def _print_table(console: Console, table: Table) -> None:

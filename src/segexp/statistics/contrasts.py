@@ -46,7 +46,7 @@ class ScoreArray:
         scored = np.zeros(values.shape, bool)
         scored[variants, seeds, columns] = frame.get("scored", True)
         self._values = dict(zip(names, values, strict=True))
-        self._scored = dict(zip(names, scored.any(axis=1), strict=True))
+        self._scored = {name: runs.any(axis=0) for name, runs in zip(names, scored, strict=True)}
 
     def mean(self, variant: Hashable) -> float:
         """Over patients, with seeds averaged. NaN if none of its runs had anything to score."""

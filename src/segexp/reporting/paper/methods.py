@@ -80,7 +80,7 @@ def _split(findings: Findings) -> str:
     scores = findings.scores
     records = [run.summary.data for run in scores.trained["run"]]
     training, scored = (
-        span([len(data.patients[side]) for data in records], "patient")
+        span([len(data.patients.get(side, ())) for data in records], "patient")
         for side in ("train", scores.split)
     )
     folds = scores.trained["fold"].nunique()

@@ -61,28 +61,26 @@ def add_datasets(
 
 
 def dataset_table(verdicts: pd.DataFrame, question: Question) -> Table:
-    records, rows = verdicts.to_dict("records"), {}
-    for row in records:
-        rows.setdefault(row["variant"], {"Variant": row["variant"], "Overall": row["overall"]})
-        rows[row["variant"]][f"On {row['dataset']}"] = _verdict_and_size(row, question)
+    records = verdicts.to_dict("records")
+    cells = _by_variant(records, [f"On {row['dataset']}" for row in records], question)
+    overall = dict(zip(verdicts["variant"], verdicts["overall"], strict=True))
+    rows = [{"Variant": name, "Overall": overall[name]} | own for name, own in cells.items()]
     caption = f"Verdicts on {question.metric.label}, against {question.baseline}. {RULE}"
-    return Table(caption, list(rows.values()), records, ("Overall",))
+    return Table(caption, rows, records, ("Overall",))
 
 
 def class_verdict_table(findings: Findings) -> Table | None:
     classes, question = findings.scores.classes, findings.question
     if len(classes) < 2:
         return None
-    records, rows = findings.by_class.to_dict("records"), {}
-    for row in records:
-        cells = dict.fromkeys(classes.values(), BLANK)
-        rows.setdefault(row["variant"], {"Variant": row["variant"]} | cells)
-        rows[row["variant"]][classes[row["class"]]] = _verdict_and_size(row, question)
+    records = findings.by_class.to_dict("records")
+    cells = _by_variant(records, [classes[row["class"]] for row in records], question)
+    rows = [{"Variant": name} | own for name, own in cells.items()]
     caption = (
         f"Verdicts by class. The difference in {question.metric.label} from {question.baseline}, "
         f"corrected for all {len(records)} comparisons. The CSV file has the intervals."
     )
-    return Table(caption, list(rows.values()), records)
+    return Table(caption, rows, records)
 
 
 def verdict_table(findings: Findings) -> Table:
@@ -105,18 +103,19 @@ def verdict_table(findings: Findings) -> Table:
 
 
 def _budget_table(budgets: Budgets, question: Question) -> Table:
-    records, rows = budgets.verdicts.to_dict("records"), {}
-    for row in records:
-        row["trend"] = budgets.trends.get(row["variant"], "")
-        rows.setdefault(row["variant"], {"Variant": row["variant"]})
-        rows[row["variant"]][f"At {row['budget']:.0%}"] = _verdict_and_size(row, question)
+    trends = budgets.verdicts["variant"].map(budgets.trends)
+    records = budgets.verdicts.assign(trend=trends.to_numpy()).to_dict("records")
+    cells = _by_variant(records, [f"At {row['budget']:.0%}" for row in records], question)
+    rows = [
+        {"Variant": name} | own | {"Trend": budgets.trends.get(name, "none shown")}
+        for name, own in cells.items()
+    ]
     caption = (
         f"Verdicts at each share of the budget. The difference in {question.metric.label} from "
         f"{question.baseline}. A trend is a change of the gap by more than a quarter, and by more "
         "than its standard error."
     )
-    trends = [row | {"Trend": budgets.trends.get(name, "none shown")} for name, row in rows.items()]
-    return Table(caption, trends, records, ("Trend",))
+    return Table(caption, rows, records, ("Trend",))
 
 
 def _cells(row: Row, question: Question) -> dict[str, str]:
@@ -128,8 +127,15 @@ def _cells(row: Row, question: Question) -> dict[str, str]:
     }
 
 
-def _verdict_and_size(row: Row, question: Question) -> str:
-    return f"{row['verdict']} ({question.amount(row['difference'], signed=True)})"
+def _by_variant(
+    records: list[Row], headings: list[str], question: Question
+) -> dict[str, dict[str, str]]:
+    """Each record's verdict and difference, by its variant and under its heading."""
+    cells = {row["variant"]: dict.fromkeys(headings, BLANK) for row in records}
+    for row, heading in zip(records, headings, strict=True):
+        size = question.amount(row["difference"], signed=True)
+        cells[row["variant"]][heading] = f"{row['verdict']} ({size})"
+    return cells
 
 
 def _detectable(row: Row, question: Question) -> str:
