@@ -2,6 +2,7 @@
 
 python benchmarks/training.py ACDC                       every measure
 python benchmarks/training.py ACDC --only throughput     or some: start, share, throughput, race
+python benchmarks/training.py ACDC --checkout FOLDER     against another commit of segexp
 """
 
 import argparse
@@ -15,21 +16,15 @@ import time
 from pathlib import Path
 
 from monai_peer import UNTIMED_STEPS
+from timing import stopwatch, time_python
 
+from segexp.environment import environment
 from segexp.records.folders import RunFolder
 from segexp.records.tables import read_table
 
 TARGET_DICE = 0.89
 # What the peer's network and optimiser are in the throughput measure.
 LIKE_THE_PEER = ("data.context=0", "model.deep_supervision=0", "optim=adamw")
-
-
-def timed(*arguments):
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return time.perf_counter() - start, done.stdout.splitlines()[-1]
 
 
 def train_command(options, *overrides):
@@ -39,13 +34,13 @@ def train_command(options, *overrides):
 
 
 def train(options, *overrides):
-    seconds, line = timed(*train_command(options, *overrides))
-    return seconds, RunFolder(Path(line.removeprefix("Run folder: ")))
+    timing = time_python(*train_command(options, *overrides))
+    return timing.seconds, RunFolder(Path(timing.last_line.removeprefix("Run folder: ")))
 
 
 def peer(options, *arguments):
-    seconds, line = timed(Path(__file__).with_name("monai_peer.py"), options.acdc, *arguments)
-    return json.loads(line) | {"seconds": seconds}
+    timing = time_python(Path(__file__).with_name("monai_peer.py"), options.acdc, *arguments)
+    return json.loads(timing.last_line) | {"seconds": timing.seconds}
 
 
 def steady_rate(options, *overrides):
@@ -57,7 +52,7 @@ def steady_rate(options, *overrides):
 
 
 def start(options):
-    helps = [timed("-m", "segexp.train", "--help")[0] for _ in range(5)]
+    helps = [time_python("-m", "segexp.train", "--help").seconds for _ in range(5)]
     waits = []
     for _ in range(4):  # the first fills the cache
         begin = time.perf_counter()
@@ -74,38 +69,50 @@ def share(options):
     import torch
     from segexp.training.graphs import GraphedStep
 
+    from segexp.allocator import keep_freed_memory
     from segexp.cli.compose import configure
+    from segexp.graphs import GraphedStep
     from segexp.hardware import Hardware
     from segexp.runs.job import prepare
-    from segexp.training.losses import supervise
-    from segexp.training.optim import build_optimisers
-    from segexp.training.segmentation import Segmentation, SliceDataModule
+    from segexp.runs.tasks.segmentation import SegmentationTask
 
-    job, hardware = prepare(configure("data=acdc", f"data.root={options.acdc}")), Hardware.choose()
-    data = SliceDataModule(job)
-    data.place_on(hardware.device)
-    module = Segmentation(job, data, hardware).to(hardware.device)
-    optimisers = build_optimisers(job.spec, module.network)
-    images, targets = data.materialise(*(part.to(hardware.device) for part in data.batch(0)))
+    keep_freed_memory()
+    task = SegmentationTask(prepare(configure("data=acdc", f"data.root={options.acdc}")))
+    hardware = Hardware.choose()
+    module = task.build_module().to(hardware.device)
+    optimizer = module.build_optimizer()
+    batch = {k: v.to(hardware.device) for k, v in next(task.build_data().batches_from(0)).items()}
 
     def bare_step():
+        optimizer.zero_grad()
         with hardware.autocast():
-            outputs = module.network.outputs(images)
-        supervise(module.loss, outputs, targets).backward()
-        for optimiser in optimisers:
-            optimiser.step()
-            optimiser.zero_grad()
+            loss = module.batch_loss(batch)
+        loss.backward()
+        optimizer.step()
 
     on_gpu = hardware.device.type == "cuda"
     step = GraphedStep(bare_step, hardware.device) if on_gpu else bare_step
     for count in (UNTIMED_STEPS, options.steps):
-        begin = time.perf_counter()
-        for _ in range(count):
-            step()
-        if on_gpu:
-            torch.cuda.synchronize()
-    bare, whole = count * len(images) / (time.perf_counter() - begin), steady_rate(options)
+        with stopwatch() as timing:
+            for _ in range(count):
+                step()
+            if on_gpu:
+                torch.cuda.synchronize()
+    bare, whole = count * len(batch["image"]) / timing.seconds, steady_rate(options)
     print(f"Default recipe: {whole:.0f} slices/s, {whole / bare:.0%} of the bare step ({hardware})")
+
+
+def against(options):
+    """The default recipe here and in another checkout, in turns."""
+    rates = {"here": [], options.checkout: []}
+    for _ in range(3):
+        rates["here"].append(steady_rate(options))
+        with environment({"PYTHONPATH": str(Path(options.checkout, "src"))}):
+            rates[options.checkout].append(steady_rate(options))
+    for name, found in rates.items():
+        print(f"{name}: {', '.join(f'{rate:.1f}' for rate in found)} slices/s")
+    ours, theirs = map(statistics.median, rates.values())
+    print(f"Ratio of the medians: {ours / theirs:.3f}")
 
 
 def throughput(options):
@@ -142,6 +149,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("acdc")
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
+    parser.add_argument("--checkout", help="compare the rate with this checkout's, and no more")
     parser.add_argument("--steps", type=int, default=150, help="for rates; use 1000 on a GPU")
     parser.add_argument("--our-steps", type=int, nargs="+", default=(800, 1000, 1250))
     parser.add_argument("--peer-steps", type=int, nargs="+", default=(1600, 2000, 2500))
@@ -151,8 +159,8 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as options.scratch:
         os.environ.update(WANDB_MODE="offline", SEGEXP_CACHE=f"{options.scratch}/cache")
-        for name in options.only:
-            measures[name](options)
+        for measure in [against] if options.checkout else map(measures.get, options.only):
+            measure(options)
 
 
 if __name__ == "__main__":

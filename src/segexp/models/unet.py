@@ -134,7 +134,9 @@ class UNet(Network):
 
     def set_logit_biases(self, biases: Tensor) -> None:
         for head in (self.head, *self.coarse_heads):
-            head.conv.bias.copy_(biases[int(head.sigmoid) :].repeat_interleave(head.scale**2))
+            head.get_parameter("conv.bias").copy_(
+                biases[int(head.sigmoid) :].repeat_interleave(head.scale**2)
+            )
 
     def fit_to(self, plan: Plan) -> None:
         needed = plan.in_channels, len(plan.classes) + 1

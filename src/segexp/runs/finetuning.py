@@ -1,7 +1,6 @@
 """`init=finetune`: a run takes over another's whole network, and the input that it expects."""
 
 from collections.abc import Set
-from functools import reduce
 
 from segexp.data.dataset import Dataset
 from segexp.errors import UserError
@@ -54,15 +53,17 @@ def refuse_overruled(spec: TrainSpec, typed: Set[str]) -> None:
     """A typed choice that the trained network would replace is a mistake."""
     inherited = inherited_spec(spec)
     for key in sorted(typed - {"data"}):
-        asked, taken = (
-            reduce(lambda part, name: getattr(part, name, None), key.split("."), one)
-            for one in (spec, inherited)
-        )
-        if asked != taken:
+        if _value(spec, key) != _value(inherited, key):
             raise UserError(
                 f"'{key}' has no effect with init=finetune, which takes it from "
                 f"{spec.init.weights}. Leave it out."
             )
+
+
+def _value(part: object, key: str) -> object:
+    for name in key.split("."):
+        part = getattr(part, name, None)
+    return part
 
 
 def _source(spec: TrainSpec) -> tuple[TrainSpec, Plan]:

@@ -163,9 +163,10 @@ class MaskedJob(PretrainingJob):
 
 def prepare(spec: PretrainSpec | MaskedSpec) -> PretrainingJob:
     if isinstance(spec, MaskedSpec):
-        job: MaskedJob | ClassificationJob = MaskedJob(spec, _scans(spec))
-        spec.trainer.require_even_shares(job.batch_size)
-        side, option = min(job.scans.plan.patch_size), "data.patch_size"
+        scans = _scans(spec)
+        spec.trainer.require_even_shares(scans.batch_size)
+        job: MaskedJob | ClassificationJob = MaskedJob(spec, scans)
+        side, option = min(scans.plan.patch_size), "data.patch_size"
     else:
         root = Path(spec.data.root).expanduser() if spec.data.root else generated_shapes()
         job = ClassificationJob(spec, find_photos(root))

@@ -19,7 +19,7 @@ class ClassificationModule(TaskModule):
 
     def __init__(self, network: Classifier, optim: Optim, label_smoothing: float = 0.0) -> None:
         super().__init__(optim)
-        self.network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network = network.to(memory_format=torch.channels_last)
         self.label_smoothing, classes = label_smoothing, network.head.out_features
         self.top1, self.top5 = (
             MulticlassAccuracy(classes, min(k, classes), "micro", validate_args=False)

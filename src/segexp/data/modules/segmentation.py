@@ -128,7 +128,7 @@ class SegmentationDataModule(StreamDataModule):
         return DataLoader(sources, batch_size=None, collate_fn=_whole_case)
 
 
-def _whole_case(source: CaseSource) -> dict[str, Any]:
+def _whole_case(source: Any) -> dict[str, Any]:
     plan = source.dataset.plan
     (cached,) = cached_cases(source.dataset, [source.case])
     slices = torch.from_numpy(cached.read()).float()

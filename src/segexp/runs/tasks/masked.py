@@ -55,9 +55,13 @@ class MaskedTask(PretrainingTask):
         with torch.no_grad(), forked_generators(0):
             restored, hidden = module(images)
         centre = plan.context * len(plan.intensity)
-        shown = (images[:, centre], hidden[:, 0] > 0, restored[:, centre])
-        note = SYNTHETIC_NOTE if plan.synthetic else ""
-        draw_restoration(self.job.folder.figures, *(one.numpy() for one in shown), note)
+        draw_restoration(
+            self.job.folder.figures,
+            images[:, centre].numpy(),
+            hidden[:, 0].bool().numpy(),
+            restored[:, centre].numpy(),
+            SYNTHETIC_NOTE if plan.synthetic else "",
+        )
         return {}
 
     @cached_property

@@ -114,7 +114,6 @@ class GradientRecorder(pl.Callback):
     def on_before_optimizer_step(self, trainer: pl.Trainer, *_: object) -> None:
         """Only a copy, as a captured CUDA graph repeats this at every step and cannot wait."""
         if trainer.is_global_zero:
-            pairs = zip(self.kept, (weight.grad for weight in self.weights), strict=True)
-            torch._foreach_copy_(
-                *zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-            )
+            for kept, weight in zip(self.kept, self.weights, strict=True):
+                if weight.grad is not None:
+                    kept.copy_(weight.grad)
