@@ -144,3 +144,11 @@ def test_no_run_trains_with_other_code_than_its_key_says(blobs, gain):
         segexp.fit(*blobs, OWN_POOL)
     importlib.reload(sys.modules["own_helper"])
     assert segexp.fit(*blobs, OWN_POOL).summary.exists()
+
+
+def test_an_edit_during_training_is_not_recorded_as_the_runs_code(blobs, gain):
+    job = prepare(configure(*blobs, OWN_POOL))
+    before = user_code("own_helper:GAIN")
+    summary = run(job, lambda step, *_: step and Path("own_helper.py").write_text("GAIN = 2\n"))
+    assert before.items() <= summary.fingerprint.user_code.items()
+    assert user_code("own_helper:GAIN") != before

@@ -115,7 +115,7 @@ def scoring_fingerprint(job: "Job", splits: Sequence[str]) -> dict[str, Any]:
 
 def segmentation_folder(job: "Job") -> RunFolder:
     repeat = f"fold{job.spec.data.fold}-seed{job.spec.seed}"
-    return keyed_folder(job.spec, job.study, job.variant, repeat, segmentation_fingerprint(job))
+    return keyed_folder(job.spec, job.study, job.variant, repeat, job.fingerprint)
 
 
 def pretraining_folder(job: "PretrainingJob") -> RunFolder:

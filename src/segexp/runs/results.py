@@ -27,7 +27,7 @@ from segexp.records.folders import RunFolder
 from segexp.records.formats import Parameters, Summary, write_record
 from segexp.records.tables import read_table, write_table
 from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_confusion, draw_curves, draw_examples
-from segexp.runs.fingerprint import scoring_fingerprint, segmentation_fingerprint
+from segexp.runs.fingerprint import scoring_fingerprint
 from segexp.runs.job import Job
 from segexp.specs.train import ScoringProtocol
 from segexp.training.callbacks.monitor import has_collapsed
@@ -81,7 +81,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         fold=spec.data.fold,
         seed=spec.seed,
         key=folder.key,
-        fingerprint=segmentation_fingerprint(job),
+        fingerprint=job.fingerprint,
         reuse_across_code=spec.reuse_across_code,
         unused_options=job.unused_options,
         data=dataset.record(),

@@ -18,7 +18,6 @@ from segexp.records.folders import study_folder
 from segexp.records.formats import Fingerprint, StudyRecord, TunedRate, write_record
 from segexp.reporting.comparability import differences
 from segexp.reporting.study import STUDY_FILE, planned_study
-from segexp.runs.fingerprint import segmentation_fingerprint
 from segexp.runs.job import Job
 from segexp.specs.base import AxisValue
 from segexp.specs.train import TrainSpec
@@ -244,7 +243,7 @@ class Schedule:
             return "an earlier release of segexp trained them"
         try:
             for cell in self._candidates(slot.variant, earlier)[:1]:
-                now = segmentation_fingerprint(self._job(cell, slot))
+                now = self._job(cell, slot).fingerprint
                 return f"there is a change in {', '.join(differences(then, now)) or 'its folder'}"
         except UserError as error:
             return f"{slot.variant} cannot be made again: {error}"
