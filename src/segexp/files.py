@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, locking, reading the files that users edit, and hashing."""
+"""Writing files whole or not at all, locking and hashing."""
 
 import json
 import logging
@@ -6,13 +6,11 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import portalocker
 import xxhash
-import yaml
 
 from segexp.errors import UserError
 
@@ -112,27 +110,6 @@ def _acquire(file: IO[bytes], flags: portalocker.LockFlags) -> bool:
     return True
 
 
-def read_yaml(path: Path, *, as_text: bool = False) -> Any:
-    """With `as_text`, scalars stay as written, so that a case named 010 is not the number 8."""
-    try:
-        # Given bytes, PyYAML handles byte-order marks and UTF-16 itself.
-        return yaml.load(path.read_bytes(), yaml.BaseLoader if as_text else yaml.SafeLoader)
-    except OSError as error:
-        raise file_error("read", path, error) from error
-    except yaml.YAMLError as error:
-        cause = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise UserError(f"{path} is not valid YAML: {cause}") from error
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise file_error("read", path, error) from error
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from error
-
-
 def digest(*values: object) -> str:
     """A stable hash of plain values."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())
@@ -148,13 +125,6 @@ def file_digest(path: Path) -> str:
     except OSError as error:
         raise file_error("read", path, error) from error
     return hasher.hexdigest()
-
-
-@cache
-def source_digest(*sources: Path) -> str:
-    """A hash of Python files, and of all those under folders, wherever they are installed."""
-    files = [f for s in sources for f in (sorted(s.rglob("*.py")) if s.is_dir() else [s])]
-    return digest([file.read_text(encoding="utf-8") for file in files])
 
 
 def bundled(name: str) -> Path:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from segexp.data.many_classes import class_softmax, resized_argmax, resized_labels
+from segexp.data.many_classes import class_softmax, resized_argmax
 
 SHAPES = [(23, 31), (46, 62), (57, 40), (9, 14), (1, 70)]
 
@@ -30,11 +30,3 @@ def test_probabilities(shape, classes):
 def test_a_class_that_wins_only_between_two_pixels():
     scores = torch.tensor([[0.6, 0.0], [0.4, 0.4], [0.0, 0.6]])[None, :, None]
     assert resized_argmax(scores, (1, 3)).tolist() == [[[0, 1, 2]]]
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_labels(shape):
-    coarse = torch.randint(256, (2, 1, 8, 9), generator=torch.Generator().manual_seed(0))
-    labels = F.interpolate(coarse.to(torch.uint8), (23, 31))[:, 0]
-    one_hot = F.one_hot(labels.long(), 256).movedim(-1, 1)
-    assert_likeliest(resized_labels(labels, shape), one_hot, shape)

@@ -25,25 +25,12 @@ def class_softmax(logits: Tensor) -> Tensor:
 
 def resized_argmax(scores: Tensor, shape: Shape) -> Tensor:
     """The argmax of (slices, classes, rows, columns) after bilinear resizing to `shape`."""
-    size = scores.shape[2:]
-    own_row = torch.arange(size.numel(), device=scores.device).view(size)
-    tables = (one.movedim(0, -1).flatten(0, 1).float() for one in scores)
-    return torch.stack([_resized(_argmax(t).view(size), own_row, t, shape) for t in tables])
+    return torch.stack([_resized_slice(one, shape) for one in scores])
 
 
-def resized_labels(labels: Tensor, shape: Shape) -> Tensor:
-    """`resized_argmax` of the one-hot form of (slices, rows, columns), which is never made."""
-    values = torch.bincount(labels.flatten()).nonzero()[:, 0]
-    rank = torch.zeros(256, dtype=torch.long, device=labels.device)
-    rank[values] = torch.arange(len(values), device=labels.device)
-    one_hot = torch.eye(len(values), device=labels.device)
-    ranks = (rank[one.long()] for one in labels)
-    resized = (_resized(one.to(torch.uint8), one, one_hot, shape) for one in ranks)
-    return torch.stack([values[one.long()].to(torch.uint8) for one in resized])
-
-
-def _resized(best: Tensor, table_rows: Tensor, table: Tensor, shape: Shape) -> Tensor:
-    """`best` is each source pixel's likeliest class, and `table[table_rows]` all its scores."""
+def _resized_slice(scores: Tensor, shape: Shape) -> Tensor:
+    table = scores.movedim(0, -1).flatten(0, 1).float()  # a row for each pixel
+    best = _argmax(table).view(scores.shape[1:])
     if best.shape == shape:
         return best
     top, bottom, down = _sources(best.shape[0], shape[0], best.device)
@@ -58,9 +45,7 @@ def _resized(best: Tensor, table_rows: Tensor, table: Tensor, shape: Shape) -> T
         columns = [(left.take(x), 1 - across.take(x)), (right.take(x), across.take(x))]
         corners = [(r * best.shape[1] + c, u * v) for r, u in rows for c, v in columns]
         sources, weights = (torch.stack(part, dim=1) for part in zip(*corners, strict=True))
-        means = F.embedding_bag(
-            table_rows.take(sources), table, per_sample_weights=weights, mode="sum"
-        )
+        means = F.embedding_bag(sources, table, per_sample_weights=weights, mode="sum")
         labels[y, x] = _argmax(means)
     return labels
 

@@ -8,14 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
-from urllib.parse import unquote
 
 from pydantic import BaseModel
 
 from segexp.errors import UserError
 from segexp.files import is_locked
 from segexp.records.answer import ANSWER_FILE, Answer
-from segexp.records.folders import RunFolder
+from segexp.records.folders import RunFolder, name_of_folder
 from segexp.records.formats import SplitScores, Status, Summary, read_record
 from segexp.records.heartbeat import PROGRESS_FILE, RunProgress, is_running, read_progress
 from segexp.reporting.study import read_study
@@ -105,13 +104,13 @@ def study_status(path: Path, cluster: "Cluster") -> StudyStatus:
     folders = {*summaries, *damage, *live, *on_disk} - uncounted
 
     def status_of(folder: RunFolder) -> RunStatus:
-        name = unquote(folder.path.relative_to(path).as_posix()).rpartition("-")[0]
+        name = name_of_folder(folder.path.relative_to(path).as_posix()).rpartition("-")[0]
         entry, is_commanded = queued.get(folder, (None, False))
         progress = None if folder in summaries and folder not in live else read_progress(folder)
         is_alive = folder in was_running or (progress is not None and is_running(folder))
         if is_alive and not _left_the_cluster(folder, progress, cluster):
             return _running(name, progress, entry.place if entry and is_commanded else "")
-        outcome = summaries.get(folder) or (None if folder in damage else _outcome(folder))
+        outcome = summaries.get(folder) or (None if damage.get(folder) else _outcome(folder))
         if outcome and not (entry and is_commanded):
             return _done(name, outcome)
         if entry and (waiting := _waiting(name, entry, is_commanded, outcome, cluster)):
