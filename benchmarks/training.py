@@ -67,7 +67,6 @@ def start(options):
 
 def share(options):
     import torch
-    from segexp.training.graphs import GraphedStep
 
     from segexp.allocator import keep_freed_memory
     from segexp.cli.compose import configure

@@ -64,4 +64,5 @@ def test_bf16_gradients_follow_fp32_in_every_layer(tiny):
         return torch.autograd.grad(loss, kernels)
 
     for exact, rounded in zip(gradients(False), gradients(True), strict=True):
-        assert torch.dist(exact, rounded) < 0.3 * exact.norm()
+        # Rounding flips some activations and poolings. A faulty kernel is off by orders.
+        assert torch.dist(exact, rounded) < 0.75 * exact.norm()

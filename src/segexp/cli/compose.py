@@ -53,15 +53,16 @@ def register_defaults(name: str, kind: type[Spec]) -> None:
 def register_plugins(overrides: Iterable[str]) -> None:
     """Make `loss=module:Class` an option of its group, as if a YAML file had named it."""
     for override in overrides:
-        key, _, values = override.lstrip("+").partition("=")
+        key, _, text = override.lstrip("+").partition("=")
         group, _, field = key.partition(".")
         if field == "_target_":
-            raise UserError(instead_of_target(group, values))
-        for name in re.findall(r"[\w.]+:[\w.]+", values) if key in _TAKE_PLUGINS else ():
-            # In the other groups, the recipe's values stay: the rate, or the other augmentations.
-            base = [default_option(key), "_self_"] if key in ("optim", "augment") else []
-            node = {"defaults": base, "architecture" if key == "model" else "name": name}
-            ConfigStore.instance().store(name, node, group=key)
+            raise UserError(instead_of_target(group, text))
+        for name in re.findall(r"[\w.]+:[\w.]+", text) if key in _TAKE_PLUGINS else ():
+            # The recipe's other values stay: the rate, the augmentations, the U-Net's options.
+            base = [default_option(key), "_self_"] if key in ("model", "optim", "augment") else []
+            values = {"model": {"architecture": name}} if key == "model" else {"name": name}
+            package = "_global_" if key == "model" else None
+            ConfigStore.instance().store(name, {"defaults": base, **values}, key, package)
 
 
 register_defaults("train_defaults", TrainSpec)

@@ -184,7 +184,7 @@ class NetworkSpec(Spec):
         """What the recipe says about the U-Net, where the network is a foreign one."""
         if not self.model.is_foreign:
             return []
-        honoured = {"model", "init", "model.architecture", "model.options"}
+        honoured = {"model", "init", "model.architecture", "model.options", "skip.name"}
         chosen = self._choices() - honoured - (type(self).model_fields.keys() - set(_UNET_PARTS))
         return sorted(chosen | ({"init.heads"} & {f"init.{name}" for name in self.init.changed()}))
 
