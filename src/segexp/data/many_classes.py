@@ -11,7 +11,7 @@ from torch import Tensor
 # From here on, a pixel's classes fill a vector register, and are best kept side by side.
 MANY_CLASSES = 16
 
-_PIXELS_PER_BLOCK = {"cpu": 2**12, "cuda": 2**20}  # on a CPU, as many as its cache holds
+_PIXELS_PER_BLOCK = {"cpu": 2**13, "cuda": 2**20}  # on a CPU, as many as its cache holds
 
 Shape = tuple[int, int]
 
@@ -33,29 +33,30 @@ def _resized_slice(scores: Tensor, shape: Shape) -> Tensor:
     best = _argmax(table).view(scores.shape[1:])
     if best.shape == shape:
         return best
-    top, bottom, down = _sources(best.shape[0], shape[0], best.device)
-    left, right, across = _sources(best.shape[1], shape[1], best.device)
-    upper, lower = best[top], best[bottom]
-    labels, mixed = upper.index_select(1, left), upper != lower
-    mixed = mixed.index_select(1, left) | mixed.index_select(1, right)
-    mixed |= labels != upper.index_select(1, right)
+    # For each target row and column: those of its four sources, and their weights.
+    rows, row_weights = _sources(best.shape[0], shape[0], [0, 0, 1, 1], best.device)
+    columns, column_weights = _sources(best.shape[1], shape[1], [0, 1, 0, 1], best.device)
+    padded = F.pad(best[None], (0, 1, 0, 1), mode="replicate")[0]
+    mixed = (best != padded[1:, :-1]) | (best != padded[:-1, 1:]) | (best != padded[1:, 1:])
+    labels, mixed = (one[rows[:, 0]].index_select(1, columns[:, 0]) for one in (best, mixed))
+    row_starts = rows * best.shape[1]
     for places in mixed.nonzero().split(_PIXELS_PER_BLOCK[best.device.type]):
         y, x = places.T.contiguous()
-        rows = [(top.take(y), 1 - down.take(y)), (bottom.take(y), down.take(y))]
-        columns = [(left.take(x), 1 - across.take(x)), (right.take(x), across.take(x))]
-        corners = [(r * best.shape[1] + c, u * v) for r, u in rows for c, v in columns]
-        sources, weights = (torch.stack(part, dim=1) for part in zip(*corners, strict=True))
+        sources = row_starts.index_select(0, y) + columns.index_select(0, x)
+        weights = row_weights.index_select(0, y) * column_weights.index_select(0, x)
         means = F.embedding_bag(sources, table, per_sample_weights=weights, mode="sum")
         labels[y, x] = _argmax(means)
     return labels
 
 
-def _sources(size: int, resized: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Along one axis: each target's two sources, and the weight of the second."""
+def _sources(
+    size: int, resized: int, sides: list[int], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Along one axis: each target's source before it (side 0) or after it (1), and its weight."""
     centres = (torch.arange(resized, dtype=torch.float64, device=device) + 0.5) * size / resized
-    places = (centres - 0.5).clamp(0, size - 1)
-    first = places.long()
-    return first, (first + 1).clamp(max=size - 1), (places - first).float()
+    places = (centres - 0.5).clamp(0, size - 1)[:, None]
+    sources = places.long() + torch.tensor(sides, device=device)
+    return sources.clamp(max=size - 1), (1 - (places - sources).abs()).float()
 
 
 def _argmax(table: Tensor) -> Tensor:
