@@ -100,3 +100,9 @@ def test_an_epoch_is_one_pass_and_max_steps_wins(tiny):
     job = prepare(configure(*tiny, "trainer.max_epochs=3", "data.batch_size=1"))
     assert job.steps == 3 * job.dataset.slice_count("train")
     assert prepare(configure(*tiny, "trainer.max_epochs=3", "trainer.max_steps=7")).steps == 7
+
+
+def test_a_step_that_cannot_fit_in_memory_is_refused_before_it_is_tried(tiny):
+    huge = ("model=hidy_unet", "model.channels=256", "model.width=8", "model.depth=2")
+    with pytest.raises(segexp.UserError, match=r"needs at least \d+ GB.*data\.batch_size"):
+        segexp.fit(*tiny, *huge, "data.patch_size=1024", "data.batch_size=32")

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from segexp.errors import UserError, import_extra
@@ -80,15 +81,39 @@ def count_parameters(network: nn.Module) -> dict[str, int]:
 
 
 def training_flops_per_slice(network: Network, plan: Plan) -> float:
-    """Forward plus backward, counted on a copy that holds no data unless it needs some."""
+    return training_cost(network, plan).flops
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one slice's forward and backward pass."""
+
+    flops: float
+    activation_bytes: float  # what the backward pass needs kept, in float32
+
+
+def training_cost(network: Network, plan: Plan) -> Cost:
+    """Counted on a copy that holds no data, unless the network needs some."""
     with suppress(Exception):
-        return _counted_flops(network, plan, "meta")
-    return _counted_flops(network, plan, "cpu")
+        return _counted(network, plan, "meta")
+    return _counted(network, plan, "cpu")
 
 
-def _counted_flops(network: Network, plan: Plan, device: str) -> float:
-    counted = copy.deepcopy(network).place(device).train()
-    with forked_generators(0), torch.enable_grad(), FlopCounterMode(display=False) as counter:
+def _counted(network: Network, plan: Plan, device: str) -> Cost:
+    counted, kept = copy.deepcopy(network).place(device).train(), {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            kept[id(tensor)] = tensor
+        return tensor
+
+    with (
+        forked_generators(0),
+        torch.enable_grad(),
+        FlopCounterMode(display=False) as counter,
+        torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+    ):
         images = torch.randn(2, plan.in_channels, *plan.patch_size, device=device)
         torch.stack([logits.sum() for logits in counted.outputs(images)]).sum().backward()
-    return counter.get_total_flops() / len(images)
+    kept_bytes = sum(tensor.nbytes for tensor in kept.values())
+    return Cost(counter.get_total_flops() / len(images), kept_bytes / len(images))

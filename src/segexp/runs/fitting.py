@@ -1,6 +1,7 @@
 """Handing a task's module, data and callbacks to Lightning's Trainer."""
 
 import logging
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,11 @@ from segexp.training.module import TaskModule
 
 log = logging.getLogger(__name__)
 
+_USE_LESS = (
+    "Lower data.batch_size, and make up for it with trainer.accumulate_grad_batches; or lower "
+    "data.patch_size."
+)
+
 
 def fit(
     task: Task, hardware: Hardware, logger: Logger, on_progress: OnProgress | None = None
@@ -39,6 +45,7 @@ def fit(
     spec, folder = task.job.spec, task.job.folder
     seed = derive_seed(spec.seed, "fit")
     with _quiet_lightning(), _naming_lack_of_memory(), forked_generators(seed, hardware.device):
+        _require_memory(task, hardware)
         module: Any = task.build_module()
         data = task.build_data()
         if spec.trainer.world_size > 1 and hardware.device.type == "cuda":
@@ -113,10 +120,19 @@ def _naming_lack_of_memory() -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not re.search("out of memory|(can't|unable to) allocate", str(error), re.IGNORECASE):
             raise
-        raise UserError(
-            "A training step does not fit in memory. Lower data.batch_size, and make up for it "
-            "with trainer.accumulate_grad_batches; or lower data.patch_size."
-        ) from error
+        raise UserError(f"A training step does not fit in memory. {_USE_LESS}") from error
+
+
+def _require_memory(task: Task, hardware: Hardware) -> None:
+    """A GPU raises when it is full, where the system would stall or kill the process."""
+    if hardware.device.type == "cpu" and hasattr(os, "sysconf"):
+        needed = task.activation_bytes() / (2 if hardware.bf16 else 1)
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if needed > memory:
+            raise UserError(
+                f"A training step needs at least {needed / 1e9:.0f} GB, and this machine has "
+                f"{memory / 1e9:.0f}. {_USE_LESS}"
+            )
 
 
 @contextmanager

@@ -30,6 +30,10 @@ class Task(ABC):
     def callbacks(self) -> list[pl.Callback]:
         """The task's own. A CUDA graph must be able to replay them."""
 
+    def activation_bytes(self) -> float:
+        """What a batch keeps for its backward pass on each device; 0 if it is surely little."""
+        return 0
+
     def starting_point(self) -> str | None:
         """The trained weights that it starts from, in words."""
         return None

@@ -1,6 +1,7 @@
 """Segmenting scans."""
 
 import logging
+import math
 from collections.abc import Collection
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
+from segexp.models.build import training_cost
 from segexp.models.init import start_heads_at
 from segexp.plugins import is_plugin
 from segexp.records.formats import Summary
@@ -26,6 +28,7 @@ from segexp.training.segmentation import SegmentationModule
 log = logging.getLogger(__name__)
 
 _PRIOR_BATCHES = 8
+_SMALL_BATCH_PIXELS = 2**19  # counting would add a second to every run's start
 
 
 class SegmentationTask(Task):
@@ -61,6 +64,13 @@ class SegmentationTask(Task):
         plan = self.job.dataset.plan
         recorder = GradientRecorder(self.job.folder.gradients, (plan.in_channels, *plan.patch_size))
         return [recorder] if self.job.spec.trainer.record_gradients else []
+
+    def activation_bytes(self) -> float:
+        plan = self.job.dataset.plan
+        slices = self.job.dataset.batch_size // self.job.spec.trainer.world_size
+        if slices * math.prod(plan.patch_size) <= _SMALL_BATCH_PIXELS:
+            return 0
+        return slices * training_cost(self.job.build_network(), plan).activation_bytes
 
     def starting_point(self) -> str | None:
         return self.job.starting_point()
