@@ -53,7 +53,7 @@ def without_labels(dataset: Dataset, more: Mapping[str, tuple[Path, ...]]) -> Da
     held_out = {*sides["val"], *sides["test"], *dataset.split.absent_test} - set(sides["train"])
     owner_of = {survey.image_digest: case.patient for case, survey in dataset.surveys.items()}
     taken = {survey.image_digest for survey in surveys.values()}
-    patients, names = _patients(dataset, list(more)), sorted(more)
+    patients, names = _patients(dataset, more), sorted(more)
 
     problems, cines, leaks = [], [], []
     findings = in_threads(lambda name: _survey(dataset, more[name]), names)
@@ -102,14 +102,15 @@ def _survey(dataset: Dataset, paths: tuple[Path, ...]) -> list[Survey] | UserErr
     return UserError(f"{paths[0]} {fault}") if fault else surveys
 
 
-def _patients(dataset: Dataset, names: list[str]) -> dict[str, str]:
+def _patients(dataset: Dataset, more: Mapping[str, tuple[Path, ...]]) -> dict[str, str]:
     """By the rules that group the dataset's own cases, and under its own names for patients."""
     cases = list(dataset.surveys)
-    groups = patients_of([*(case.name for case in cases), *names])
+    further = {name: paths[0] for name, paths in more.items()}
+    groups = patients_of({case.name: case.label for case in cases} | further)
     known = {groups[case.name]: case.patient for case in cases}
-    patients = {name: known.get(groups[name], groups[name]) for name in names}
+    patients = {name: known.get(groups[name], groups[name]) for name in more}
     pattern = dataset.spec.patient_pattern
-    for name in names:
+    for name in more:
         if pattern and (match := re.search(pattern, name)):
             patients[name] = match[1 if match.re.groups else 0]
     return patients
