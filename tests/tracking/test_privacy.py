@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from segexp.specs.naming import axes_of, variant_name
-from segexp.specs.pretrain import PretrainSpec
+from segexp.specs.pretrain import MaskedSpec, PretrainSpec
 from segexp.specs.train import TrainSpec
 from segexp.tracking.privacy import PrivacyFilter, is_private
 
@@ -44,7 +44,7 @@ def text_fields(kind, prefix=""):
 
 
 def test_every_option_that_takes_free_text_is_private_or_a_known_label():
-    fields = {*text_fields(TrainSpec), *text_fields(PretrainSpec)}
+    fields = {*text_fields(TrainSpec), *text_fields(PretrainSpec), *text_fields(MaskedSpec)}
     sent = {key for key in fields if not is_private(key, SECRET) and not key.endswith(".name")}
     assert "data.root" in fields
     assert sent <= LABELS

@@ -23,7 +23,8 @@ def run_logger(
     spec: JobSpec, folder: RunFolder, study: str, variant: str, **data: object
 ) -> AbstractContextManager[Logger | None]:
     """`data` adds what only the opened dataset knows to the config, such as `synthetic`."""
-    config = spec.model_dump(mode="json") | {"study": study, "variant": variant}
+    config = spec.model_dump(mode="json")
+    config.update(study=study, variant=variant)
     config["data"] |= data
     if "fold" in config["data"]:
         config["fold"] = config["data"]["fold"]

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 _LONGEST_NAME = 128  # W&B refuses a longer group
 # These can name patients or people, whatever their type. Each covers the keys below it.
-_PRIVATE_KEYS = re.compile(r"(output_dir|data\.(root|images|labels|patient_pattern|options))(\.|$)")
+_PRIVATE_KEYS = re.compile(
+    r"(output_dir|unlabelled|data\.(root|images|labels|patient_pattern|options))(\.|$)"
+)
 # These are a path, or else one of our own words.
 _PUBLIC_VALUES = {
     "data.split": re.compile(r"kfold|overfit|ssl4mis|nnformer|nnunet|transunet"),
@@ -109,7 +111,7 @@ class PrivacyFilter:
 
 
 def _without_private(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    public = {}
+    public: dict[str, Any] = {}
     for name, value in config.items():
         key = f"{prefix}{name}"
         is_section = "options" not in prefix.split(".")  # in an option, keys may be names too
