@@ -213,3 +213,13 @@ def test_tensorboard_gets_curves_and_histograms():
     read = events.EventAccumulator("tensorboard").Reload()
     assert [(event.step, event.value) for event in read.Scalars("train/loss")] == [(7, 0.5)]
     assert read.Histograms("gradients")[0].histogram_value.bucket == [1, 2]
+
+
+def test_a_killed_run_leaves_a_whole_record_that_says_it_failed():
+    with opened() as logger:
+        logger.log_metrics({"train/loss": 0.5}, 1)
+        logger._writer.submit(logger._process.stdin.close).result()  # as when training dies
+        logger._process.wait(60)
+    log = logged(Path())
+    assert merged(log, "history", "item")["train/loss"] == 0.5
+    assert merged(log, "exit")["exit_code"] == 1

@@ -30,6 +30,7 @@ _PRIVATE: dict[str, Any] = {
     "x_disable_stats": True,
     "x_save_requirements": False,
 }
+_SECONDS_ALONE = 900  # to upload once training is killed; otherwise training ends this sooner
 
 
 class Sender:
@@ -53,7 +54,7 @@ class Sender:
             group=group,
             name=name,
             config=config,
-            settings=wandb.Settings(mode=found.mode, **_PRIVATE),
+            settings=wandb.Settings(mode=found.mode, finish_timeout=_SECONDS_ALONE, **_PRIVATE),
         )
         # A resumed run repeats the steps since its checkpoint, which W&B's own counter refuses.
         self.run.define_metric("*", step_metric="step")
