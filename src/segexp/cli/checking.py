@@ -24,6 +24,8 @@ from segexp.reporting.inventory import draw_contact_sheet, write_inventory
 from segexp.specs.check import CheckSpec
 from segexp.specs.data import Plan
 
+_SHEET = "contact_sheet.png"
+
 
 def check_from_arguments(arguments: Sequence[str]) -> None:
     config_dir, rest = _without_config_dir(arguments)
@@ -35,10 +37,6 @@ def check_from_arguments(arguments: Sequence[str]) -> None:
     if split and spec.test:
         with reader.noting_problems():
             dataset.require("test")
-
-    folder = Path(options.output or Path(spec.output_dir) / folder_name(f"check-{dataset.name}"))
-    folder = folder.expanduser()
-    output = Output(folder, "scans.csv", is_default=not options.output, overwrite=options.overwrite)
 
     terminal.print(*_describe_scans(dataset), sep="\n")
     scheme = LabelScheme.of(plan) if plan else dataset.description.labels
@@ -55,20 +53,27 @@ def check_from_arguments(arguments: Sequence[str]) -> None:
     for note in (*dataset.notes, *_notes(dataset, split, plan), *_low_ceilings(ceilings)):
         terminal.print(f"Note: {note}")
 
-    written = {"scans.csv": "Every scan"}
+    default = Path(spec.output_dir) / folder_name(f"check-{dataset.name}")
     with reader.noting_problems():
-        with output.draft() as draft:
-            write_inventory(draft / "scans.csv", dataset, scheme.classes, split)
-            with reader.noting_problems():
-                if options.tiles and scheme.classes:
-                    sheet = draft / "contact_sheet.png"
-                    draw_contact_sheet(sheet, dataset, scheme.classes, plan, options.tiles)
-                    written[sheet.name] = "Contact sheet"
-        for name, title in written.items():
-            terminal.print(f"{title}: {folder / name}")
+        _write_files(Path(options.output or default).expanduser(), options, dataset, split, plan)
     if reader.problems:
         raise Problems(reader.problems)
     terminal.print("No problems found.")
+
+
+def _write_files(
+    folder: Path, options: CheckSpec, dataset: Dataset, split: Split | None, plan: Plan | None
+) -> None:
+    classes = plan.classes if plan else dataset.description.labels.classes
+    output = Output(folder, "scans.csv", is_default=not options.output, overwrite=options.overwrite)
+    lines = [f"Every scan: {folder / 'scans.csv'}"]
+    with output.draft() as draft:
+        write_inventory(draft / "scans.csv", dataset, classes, split)
+        if options.tiles and classes:
+            with dataset.reader.noting_problems():  # the table outlives a scan that fails here
+                draw_contact_sheet(draft / _SHEET, dataset, classes, plan, options.tiles)
+                lines.append(f"Contact sheet: {folder / _SHEET}")
+    console().print(*lines, sep="\n")
 
 
 def _without_config_dir(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
