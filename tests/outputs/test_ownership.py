@@ -80,7 +80,19 @@ def test_a_default_folder_goes_on_around_an_edited_file():
     assert contents() == {"page": "4", "table": "4"}
 
 
-def test_a_default_folder_without_a_receipt_is_updated_and_loses_nothing():
+def test_the_path_of_a_page_that_went_beside_an_edited_one():
+    publish({"page": "1"}, is_default=True)
+    assert Output(OUT, "page").published() == OUT / "page"
+    write_text(OUT / "page", "edited")
+    publish({"page": "2"}, is_default=True)
+    assert Output(OUT, "page").published().read_text() == "2"
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_default_folder_without_a_receipt_is_updated_and_loses_nothing(damaged):
+    if damaged:
+        publish({"page": "0"})
+        write_text(next(OUT.glob(".segexp/*.json")), "{")
     for name in ("page", "table", "notes"):
         write_text(OUT / name, "old")
     publish({"page": "1", "table": "1"}, is_default=True)

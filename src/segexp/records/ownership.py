@@ -92,6 +92,11 @@ class Output:
             with suppress(OSError):
                 in_use.unlink()
 
+    def published(self) -> Path:
+        """Where the latest `main_file` is: under `new/` if the user's own was in the way."""
+        beside = f"new/{self.main_file}"
+        return self.folder / (beside if beside in _read_receipt(self._receipt) else self.main_file)
+
     @property
     def _records(self) -> Path:
         return self.folder / _RECORDS
@@ -129,7 +134,7 @@ class Output:
         blocked = [name for name in blocked if not _has_content(self.folder / name, [hashes[name]])]
         if not (blocked and self.is_default):
             self._refuse(blocked)
-        elif (self.folder / self.main_file).exists() and not self._receipt.exists():
+        elif (self.folder / self.main_file).exists() and not _read_receipt(self._receipt):
             self._set_aside(blocked)
         else:
             targets |= {name: f"new/{name}" for name in blocked}
@@ -143,7 +148,7 @@ class Output:
         return targets
 
     def _set_aside(self, names: list[str]) -> None:
-        """Output without a receipt, as release 0.1 wrote it, may or may not have been edited."""
+        """Output whose receipt is lost, or that release 0.1 wrote, may or may not have been edited."""
         aside = self.folder / f"earlier-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         for name in sorted(names, key=lambda name: name == self.main_file):
             _move(self.folder / name, aside / name)

@@ -60,7 +60,7 @@ def write_analysis(spec: AnalyzeSpec) -> tuple[Path, list[str]]:
             _add_filters(page, filtering)
             _add_features(page, filtering)
         page.write(draft / output.main_file)
-    return folder / output.main_file, found + list(wording.not_applicable(runs))
+    return output.published(), found + list(wording.not_applicable(runs))
 
 
 def _add_suggestion(page: SavingPage, run: Findings, spec: AnalyzeSpec, folder: Path) -> list[str]:
