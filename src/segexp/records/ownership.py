@@ -148,7 +148,7 @@ class Output:
         return targets
 
     def _set_aside(self, names: list[str]) -> None:
-        """Output whose receipt is lost, or that release 0.1 wrote, may or may not have been edited."""
+        """Output whose receipt is lost, or that release 0.1 wrote, may have been edited."""
         aside = self.folder / f"earlier-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         for name in sorted(names, key=lambda name: name == self.main_file):
             _move(self.folder / name, aside / name)
