@@ -22,6 +22,10 @@ fixed:
 """
 
 
+def baseline(grid):
+    return grid.baseline_among({name: variant.axes for name, variant in grid.variants.items()})
+
+
 def lines(grid, name):
     return set(grid.variants[name].overrides.values())
 
@@ -37,7 +41,7 @@ def test_a_users_file_is_read_from_their_folder_as_windows_saves_it(place, name,
     assert (grid.label, grid.seeds, grid.folds) == ("own", [3, 4], [1])
     assert grid.sweep.question == "Does größe matter?"
     assert len(grid.variants) == 4
-    assert grid.baseline == "skip=repeat,size=large"
+    assert baseline(grid) == "skip=repeat,size=large"
     assert lines(grid, "skip=none,size=small") == {
         *("skip=none", "model.depth=2", "model.channels=[4,8]"),
         *("optim.lr=1e-3", "trainer.max_steps=7"),
@@ -65,8 +69,8 @@ def test_seeds_folds_and_plumbing_do_not_rename_a_study():
 def test_rates_cross_with_a_file_or_with_a_typed_axis():
     files, typed = expand(["skip", "lr"], []), expand(["lr"], ["skip=none,repeat"])
     assert (len(files.variants), len(typed.variants)) == (20, 10)
-    assert files.baseline == "skip=none,optim.lr_factor=1"
-    assert typed.baseline == "optim.lr_factor=1,skip=none"
+    assert baseline(files) == "skip=none,optim.lr_factor=1"
+    assert baseline(typed) == "optim.lr_factor=1,skip=none"
     assert list(expand(["lr"], ["optim.lr=0.1,0.2"]).variants) == ["optim.lr=0.1", "optim.lr=0.2"]
 
 
@@ -133,7 +137,7 @@ def test_shipped_sweeps_ask_a_question_with_enough_seeds(path):
     Path("run/encoders/epoch001.safetensors").touch()
     grid = expand([path.stem], ["init.weights=run"] * (path.stem == "pretraining_length"))
     assert grid.sweep.question.endswith("?")
-    assert grid.baseline in grid.variants
+    assert baseline(grid) in grid.variants
     assert min(len(grid.seeds), len(grid.variants)) >= 2
 
 

@@ -134,20 +134,20 @@ def test_auto_follows_the_reports_rule_up_to_its_cap(run_study):
     assert sorted(job.spec.seed for job in worked) == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
-def test_each_dataset_gets_the_study_that_it_would_have_alone(run_study, write_blobs, capsys):
-    roots = "{a: {data.root: blobs}, b: {data.root: others}}"
+def test_each_dataset_gets_a_study_and_all_get_one_report(run_study, write_blobs, capsys):
+    roots = "{a: {data.root: blobs}, b: {data.root: other/blobs}}"
     Path("own.yaml").write_text(f"axes: {{site: {roots}, skip: [none, repeat]}}\ntune: none")
-    write_blobs("others", seed=1)
+    write_blobs("other/blobs", seed=1)
     command = ("sweeps=own", "seed=0,1", "data.root=")
     worked = run_study(*command, page=True)
     studies = sorted({job.folder.study for job in worked})
-    assert [path.name.partition("-")[0] for path in studies] == ["blobs", "others"]
+    assert [path.name.partition("-")[0] for path in studies] == ["a", "b"]
     assert [list(load_study(path).variants) for path in studies] == [
         ["skip=none", "skip=repeat"]
     ] * 2
-    assert "No report" not in capsys.readouterr().out
+    assert "Report: " in capsys.readouterr().out
     assert run_study(*command, "site=b") == []
-    typed = run_study("skip=none,repeat", "data.root=blobs,others", "study=both")
+    typed = run_study(*SKIPS[:1], f"data.root=blobs,{write_blobs('others', seed=2)}", "study=both")
     assert {job.study for job in typed} == {"both-blobs", "both-others"}
 
 

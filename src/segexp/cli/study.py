@@ -52,6 +52,8 @@ def run_study(sweeper: "plugins.StudySweeper", arguments: Sequence[str]) -> None
         Schedule(one, compose, planner, command, dataset)
         for dataset, one in by_dataset(grid, compose, planner).items()
     ]
+    if len({schedule.split for schedule in schedules}) > 1:
+        raise UserError("Only some of these datasets have validation patients. Study each alone.")
     for schedule in schedules:
         console().print(f"Study {schedule.path}. Variants: {len(schedule.cells)}.")
     if sweeper.dry_run:
@@ -207,9 +209,12 @@ def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
     groups = [schedules] if len(schedules[0].cells) > 1 else [[one] for one in schedules]
     for group in groups:
         first, paths = group[0], [str(schedule.path) for schedule in group]
+        spec = ReportSpec.parse({"study": paths[0], "split": first.split})
+        if len(group) > 1:
+            names = tuple(f"{one.name}:{one.dataset.rpartition(':')[2]}" for one in group)
+            spec = spec.model_copy(update={"study": tuple(paths), "names": names})
         try:
-            study = paths if len(paths) > 1 else paths[0]
-            report = write_report(ReportSpec.parse({"study": study, "split": first.split}))
+            report = write_report(spec)
         except UserError as error:
             if len(first.cells) > 1 and all(run.summary for run in first.runs.values()):
                 raise UserError(f"No report: {error}") from None

@@ -92,10 +92,6 @@ class Grid:
             crossed.append(_joined(self.fixed, *points, *typed, self.given))
         return _named(_sort_out_options(_sort_out_pretraining(crossed, asked="init" in self.typed)))
 
-    @property
-    def baseline(self) -> str | None:
-        return self.baseline_among({name: one.axes for name, one in self.variants.items()})
-
     def baseline_among(self, variants: Mapping[str, Mapping[str, AxisValue]]) -> str | None:
         """None if no file names one, or the command line has left it out."""
         wanted = axes_of(f"{key}={value}" for key, value in self.sweep.baseline.items())

@@ -59,14 +59,14 @@ def by_dataset(grid: Grid, compose: Compose, planner: Planner) -> dict[str, Grid
     for axis, points in grid.axes.items():
         if not all(_CHOOSE_THE_DATA & point.overrides.keys() for point in points):
             continue
-        if len(points) == 1:  # narrowed to one dataset, whose study it is
-            return {"": grid.at(axis, points[0]) if len(grid.axes) > 1 else grid}
         grids = [grid.at(axis, point) for point in points]
         specs = [compose_cells(one, compose)[0].first_spec(one) for one in grids]
         records = [planner.dataset(spec).record() for spec in specs]
-        if any(reference_fault(records[0], one, s) for one in records for s in ("val", "test")):
+        differ = any(reference_fault(records[0], r, s) for r in records for s in ("val", "test"))
+        is_narrowed = len(points) == 1 and len(grid.axes) > 1
+        if differ or is_narrowed:
             names = [record.name for record in records]
-            if len(set(names)) < len(names):
+            if axis not in _CHOOSE_THE_DATA or len(set(names)) < len(names):
                 names = [str(point.axes[axis]) for point in points]
             return dict(zip(names, grids, strict=True))
     return {"": grid}

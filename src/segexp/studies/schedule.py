@@ -53,7 +53,8 @@ class Schedule:
         first = self.cells[0]
         self.spec = spec = first.first_spec(grid)
         with naming_variant(first.name, len(self.cells)):
-            usual = f"{dataset or planner.dataset(spec).name}-{grid.label}"
+            self.dataset = dataset or planner.dataset(spec).name
+        usual = f"{self.dataset}-{grid.label}"
         self.name = "-".join(filter(None, [spec.study, dataset])) if spec.study else usual
         self.path = study_folder(spec.output_dir, self.name)
         self.split = self._check()
