@@ -20,6 +20,8 @@ from segexp.reporting.paper.slices import select_slices
 from segexp.reporting.references import References
 from segexp.reporting.report import write_report
 from segexp.reporting.table import Table, number
+from segexp.reporting.verdicts.external import with_external
+from segexp.reporting.verdicts.findings import examine
 from segexp.specs.report import ReportSpec
 
 ORGANS = (
@@ -113,7 +115,7 @@ def test_the_main_table_adds_up_and_is_one_block_for_hearts(tmp_path):
     baseline, variant = table.records
     assert variant["dice"] - baseline["dice"] == pytest.approx(variant["difference"])
     assert variant["dice"] == pytest.approx(np.mean([variant[f"dice_{c}"] for c in study.classes]))
-    assert [row[-3::2] for row in table.cells] == [["800k", ""], ["800k", "↓"]]
+    assert [row[-3::2] for row in table.cells] == [["0.80M", ""], ["0.80M", "↓"]]
     assert table.latex().count(r"\toprule") == 1
 
 
@@ -129,6 +131,7 @@ def test_display_names_for_choices_variants_datasets_and_classes(tmp_path):
     ]
     assert list(found.effects["effect"])[:2] == ["Ours", "loss=dice"]
     assert '"Plain, loss=ce", on synthetic Phantoms (RV, myo, lv)' in methods([found])
+    assert "Plain is skip=none and Ours is skip=my:Skip." in methods([found])
 
     Path("names.yaml").write_text("skip=none,loss=ce: U-Net\n")
     assert examined(study, names="names.yaml").question.baseline == "U-Net"
@@ -190,6 +193,12 @@ def test_another_tools_label_maps_become_a_row(trained, undrawn):
     assert read_table(Path("o/tables/scores.csv"))["hd95_mm"].iloc[-1] == pytest.approx(
         run.read_summary().scores["val"].mean_hd95_mm
     )
+
+    scores = examined(study).scores
+    twice = with_external(scores, [("nnU-Net", maps)] * 2, References(scores))
+    seeded = examine(twice, ReportSpec(study="any", baseline="nnU-Net")).verdicts
+    assert list(seeded["baseline_seeds"]) == [2, 2]
+    assert not seeded["note"].str.contains("training noise").any()
 
     spec = ReportSpec(study=str(study.path), external=("nnU-Net:theirs",), output="o")
     files = sorted(maps.glob("*.nii.gz"))

@@ -16,11 +16,18 @@ _HEADING_PT = 44  # longer words in a heading are broken
 # An em at each font size, in points. Smaller sizes of Computer Modern are drawn wider.
 _EM_PT = {9: 9.25, 8: 8.5}
 _WIDTHS_EM = {
-    **dict.fromkeys("abcdeghknopquvxyz↑↓†", 0.56),
-    **dict.fromkeys("0123456789$*\\^~?{}\N{EN DASH}", 0.5),
-    **dict.fromkeys(" fjrst()I-", 0.39),
-    **dict.fromkeys(".,:;!|'[]il", 0.28),
-    **dict.fromkeys("ABCDEFGHJKLNOPQRSTUVXYZw+=<>±\N{MINUS SIGN}_", 0.79),
+    character: width_em
+    for width_em, characters in {
+        0.28: ".,:;!|'[]il",
+        0.34: " fj-",
+        0.40: "rst()I",
+        0.45: "cez",
+        0.50: "ago0123456789$*\\^~?{}/↑↓†\N{EN DASH}",
+        0.56: "bdhknpquvxyJS",
+        0.69: "EFLPZ",
+        0.79: "ABCDGHKNOQRTUVXYw+=<>_±≈\N{MINUS SIGN}",
+    }.items()
+    for character in characters
 }
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -80,7 +87,7 @@ class _Column:
 
 
 def _set(blocks: list[list[_Column]], points: int) -> str:
-    tabulars = [_block(block, points, stretched=len(blocks) > 1) for block in blocks]
+    tabulars = [_block(block, points) for block in blocks]
     font = rf"\fontsize{{{points}}}{{{points + 2}}}\selectfont"
     spacing = rf"\setlength{{\tabcolsep}}{{{_GAP_PT / 2}pt}}"
     return f"{{{font}{spacing}%\n" + "\\par\\smallskip\n".join(tabulars) + "}\n"
@@ -107,7 +114,7 @@ def _widths_em(columns: list[_Column], points: int) -> list[float]:
     return [c.full_em - (1 - share) * (c.full_em - c.least_em) for c in columns]
 
 
-def _block(columns: list[_Column], points: int, stretched: bool) -> str:
+def _block(columns: list[_Column], points: int) -> str:
     widths = _widths_em(columns, points)
 
     def line(cells: Sequence[str], anchor: str) -> str:
@@ -116,7 +123,7 @@ def _block(columns: list[_Column], points: int, stretched: bool) -> str:
 
     alignment = "".join("l" if column.is_text else "r" for column in columns)
     name, start = "tabular", "{@{}"
-    if stretched:
+    if points == 8:  # it nearly fills the column, or is one of several blocks
         name, start = "tabular*", r"{\linewidth}{@{\extracolsep{\fill}}"
     lines = [
         rf"\noindent\begin{{{name}}}{start}{alignment}@{{}}}}",

@@ -8,6 +8,7 @@ from segexp.reporting.table import counted, listed, quoted, span
 from segexp.reporting.verdicts.datasets import RULE
 from segexp.reporting.verdicts.findings import Findings
 from segexp.reporting.verdicts.rates import is_untuned
+from segexp.specs.naming import variant_name
 from segexp.statistics.stopping import OVERWHELMING_P
 
 _RECIPE = {
@@ -60,8 +61,8 @@ def _clauses(findings: Findings) -> dict[str, str]:
     failed = scores.trained["status"][scores.trained["status"].isin(FAILURES)].value_counts()
     failures = listed(f"{count} {status}" for status, count in failed.items())
     return {
-        "split": _split(findings),
-        "training": _training(findings),
+        "names": _definitions(findings),
+        "training": f"{_split(findings)}; {_training(findings)}",
         **{topic: text and _RECIPE[topic].format(text) for topic, text in stated.items()},
         "rate": _rate(findings),
         "postprocessing": _postprocessing(findings),
@@ -74,6 +75,16 @@ def _clauses(findings: Findings) -> dict[str, str]:
         "the same rules; with one run, their interval leaves out training noise" * bool(external),
         "statistics": _statistics(findings),
     }
+
+
+def _definitions(findings: Findings) -> str:
+    """What display names stand for."""
+    variants = findings.scores.study.variants
+    choices = [variant_name({k: v}) for axes in variants.values() for k, v in axes.items()]
+    names = findings.names.names
+    named = [name for name in dict.fromkeys([*variants, *choices]) if name in names]
+    meanings = listed(f"{quoted(names[name])} is {name}" for name in named)
+    return meanings and f"in segexp's terms, {meanings}"
 
 
 def _split(findings: Findings) -> str:

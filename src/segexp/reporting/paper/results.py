@@ -92,4 +92,4 @@ def _difference(row: dict[Any, Any], findings: Findings) -> str:
 def _size(parameters: float) -> str:
     if pd.isna(parameters):
         return BLANK
-    return f"{parameters / 1e3:.3g}k" if parameters < 999_500 else f"{parameters / 1e6:.3g}M"
+    return f"{parameters / 1e6:.2f}M" if parameters >= 1e5 else f"{parameters / 1e3:.1f}k"

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from PIL import ImageOps
 
 from segexp.data.labels import LabelScheme, annotated_part
 from segexp.errors import UserError
 from segexp.inference.archive import archive_folder, read_label_map
-from segexp.reporting.plots.colours import class_colour
+from segexp.reporting.plots.colours import MUTED, class_colour
 from segexp.reporting.plots.overlays import around_structures, overlay
-from segexp.reporting.plots.style import legend_below, new_figure, styled, wrapped
+from segexp.reporting.plots.style import literal, styled, wrapped
 from segexp.reporting.references import References
 from segexp.reporting.scores import SPLIT_NAMES, Scores
 from segexp.reporting.study import Run
@@ -20,14 +24,15 @@ from segexp.reporting.table import listed
 
 _WIDTH_INCHES = 4.8  # an LNCS column
 _TILE_INCHES = 1.15  # at most, so that a figure of few variants is not tall
-_TILE_PIXELS = 336
+_LINE_INCHES = 0.12
+_TILE_PIXELS = 224
 _RANKS = {"hardest": 0.0, "median": 0.5, "easiest": 1.0}
 
 
 @dataclass(frozen=True)
 class ShownCase:
     title: str
-    image: np.ndarray  # (rows, columns)
+    image: np.ndarray  # (rows, columns), and for a colour picture its channels
     truth: np.ndarray
     predictions: dict[str, np.ndarray]  # by variant
     dice: dict[str, float]  # by variant, of the whole case
@@ -86,45 +91,60 @@ def slices_caption(selections: Sequence[Selection], ranks: Sequence[str]) -> str
 def draw_slices(selections: Sequence[Selection]) -> Figure:
     variants = list(dict.fromkeys(v for s in selections for c in s.cases for v in c.predictions))
     rows, columns = sum(len(one.cases) for one in selections), len(variants) + 1
-    tile_inches = min((_WIDTH_INCHES - 0.4) / columns, _TILE_INCHES)
-    characters = math.floor(tile_inches / 0.056)
-    titles = [wrapped(name, characters) for name in ("Reference", *variants)]
-    heading_inches = 0.12 * max(title.count("\n") + 1 for title in titles)
-    figure, panels = new_figure(
-        rows,
-        columns,
-        height_inches=0.1 + heading_inches + rows * tile_inches,
-        width_inches=0.4 + columns * tile_inches,
-    )
-    figure.set_layout_engine("compressed", w_pad=0.01, h_pad=0.01, wspace=0, hspace=0)
-    for axes in panels:
-        axes.set(xticks=[], yticks=[], frame_on=False)
-    for axes, title in zip(panels, titles, strict=False):
+    tile = min(_WIDTH_INCHES / columns, _TILE_INCHES)
+    titles = [wrapped(name, math.floor(tile / 0.056)) for name in ("Reference", *variants)]
+    legend = [name for one in selections for name in one.class_names]
+    legend_columns = max(1, int(tile * columns / (0.3 + 0.06 * max(map(len, legend)))))
+    # All in inches. A row has its case's name below it.
+    heading = _LINE_INCHES * max(title.count("\n") + 1 for title in titles) + 0.04
+    footer = (_LINE_INCHES + 0.03) * math.ceil(len(legend) / legend_columns) + 0.06
+    pitch = tile + _LINE_INCHES + 0.04
+    width, height = tile * columns, heading + rows * pitch + footer
+    figure = Figure(figsize=(width, height))
+
+    def panel(row: int, column: int) -> Axes:
+        left, bottom = column * tile + 0.01, height - heading - row * pitch - tile + 0.01
+        box = left / width, bottom / height, (tile - 0.02) / width, (tile - 0.02) / height
+        return figure.add_axes(box, xticks=[], yticks=[], frame_on=False)
+
+    grid = [[panel(row, column) for column in range(columns)] for row in range(rows)]
+    for axes, title in zip(grid[0], titles, strict=True):
         axes.set_title(title, fontsize=7, pad=3)
 
     # Each dataset's classes go on where the last one's ended, so that one legend serves all.
-    names: list[str] = []
-    grid = iter(np.reshape(panels, (rows, columns)))
+    first_colour, unused_rows = 0, iter(grid)
     for selection in selections:
-        for case, row in zip(selection.cases, grid, strict=False):
-            row[0].set_ylabel(wrapped(case.title, characters + 2), fontsize=6.5, labelpad=2)
-            _draw_row(row, case, variants, first_colour=len(names))
-        names += selection.class_names
-    swatch = {"linestyle": "", "marker": "s", "markersize": 6}
-    styles = [swatch | {"color": class_colour(index + 1)} for index in range(len(names))]
-    legend_below(figure, names, styles, fontsize=7, handlelength=1)
+        for case, row in zip(selection.cases, unused_rows, strict=False):
+            _draw_row(row, case, variants, first_colour)
+        first_colour += len(selection.class_names)
+    patches = [
+        Patch(facecolor=class_colour(i + 1), edgecolor=MUTED, lw=0.3) for i in range(len(legend))
+    ]
+    options: dict[str, Any] = {
+        "fontsize": 7,
+        "handlelength": 0.9,
+        "borderaxespad": 0,
+        "columnspacing": 1.2,
+    }
+    figure.legend(
+        patches, list(map(literal, legend)), loc="lower center", ncols=legend_columns, **options
+    )
     return figure
 
 
-def _draw_row(row: np.ndarray, case: ShownCase, variants: Sequence[str], first_colour: int) -> None:
+def _draw_row(
+    row: Sequence[Axes], case: ShownCase, variants: Sequence[str], first_colour: int
+) -> None:
+    row[0].annotate(
+        literal(case.title), (0, 0), (0, -2), "axes fraction", "offset points", va="top", size=6.5
+    )
     view = around_structures(*(one[None] for one in (case.truth, *case.predictions.values())))[1:]
     for axes, variant in zip(row, (None, *variants), strict=True):
         labels = case.truth if variant is None else case.predictions.get(variant)
         if labels is not None:
             coloured = np.where(labels > 0, labels + first_colour, 0).astype(np.uint8)
-            axes.imshow(
-                overlay(case.image[view], coloured[view], _TILE_PIXELS), interpolation="none"
-            )
+            tile = overlay(case.image[view], coloured[view], _TILE_PIXELS)
+            axes.imshow(ImageOps.pad(tile, (_TILE_PIXELS, _TILE_PIXELS)), interpolation="none")
         if labels is not None and variant and not np.isnan(case.dice[variant]):
             style = {"color": "white", "size": 6.5, "ha": "right", "transform": axes.transAxes}
             box = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
@@ -143,12 +163,14 @@ def _first_runs(scores: Scores, variants: Sequence[str]) -> dict[str, dict[str, 
 
 
 def _reference(references: References, fold: str, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The first channel and the class indices, slices first."""
+    """The first channel, or a picture's colours, and the class indices. Slices come first."""
     dataset = references.dataset
     image, labels = dataset.read(next(case for case in references.cases(fold) if case.name == name))
     image = image.sliced(dataset.plan.slice_axis)
     truth = LabelScheme.of(dataset.plan).indices(labels.reoriented(image.axes).array[0])
-    return image.array[0].astype(np.float32), truth
+    is_colour = dataset.is_pictures and len(image.array) == 3
+    shown = np.moveaxis(image.array, 0, -1) if is_colour else image.array[0]
+    return shown.astype(np.float32), truth
 
 
 def _fullest_slice(truth: np.ndarray, predictions: Sequence[np.ndarray]) -> int:

@@ -102,9 +102,7 @@ def wrapped(name: str, characters: int = _LABEL_CHARACTERS) -> str:
     return literal(textwrap.fill(spaced, characters))
 
 
-def legend_below(
-    figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]], **options: Any
-) -> None:
+def legend_below(figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:
     """Put a legend below the figure, and make room for it."""
     labels = [wrapped(name, 2 * _LABEL_CHARACTERS) for name in names]
     longest = min(max(map(len, labels)), 2 * _LABEL_CHARACTERS)
@@ -112,8 +110,7 @@ def legend_below(
     lines = sum(label.count("\n") + 1 for label in labels)
     figure.set_figheight(figure.get_figheight() + 0.19 * math.ceil(lines / columns))
     handles = [Line2D([], [], **style) for style in styles]
-    options = {"handlelength": 2.6, **options}
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns, **options)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, handlelength=2.6)
 
 
 def heatmap(

@@ -1,7 +1,7 @@
 """Other tools' label maps, scored by a study's rules on its cases, as further variants."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,18 +24,22 @@ from segexp.reporting.scores import EXTERNAL, Scores, case_frame
 def with_external(
     scores: Scores, folders: Sequence[tuple[str, Path]], references: References
 ) -> Scores:
-    """Add a variant for each name. Several folders under one name are its seeds."""
+    """Add a variant for each name. Several folders under one name are its folds or its seeds."""
     if not folders:
         return scores
     if taken := [name for name, _ in folders if name in scores.variants]:
         raise UserError(f"external= needs a name of its own, and '{taken[0]}' is a variant's.")
     folds = {str(run.summary.fold): None for run in scores.scored()}
     cases = {fold: references.cases(fold) for fold in folds}
-    rows = [
-        row | {"variant": name, "seed": seed, "split": scores.split}
-        for seed, (name, folder) in enumerate(folders)
-        for row in _scored_rows(folder, cases, references.dataset)
-    ]
+    rows: list[dict[str, Any]] = []
+    seeds: dict[str, Counter[str]] = {name: Counter() for name, _ in folders}
+    for name, folder in folders:
+        for fold, own in _rows_by_fold(folder, cases, references.dataset).items():
+            run = {"variant": name, "fold": fold, "seed": seeds[name][fold], "split": scores.split}
+            rows += [row | run for row in own]
+            seeds[name][fold] += 1
+    if uneven := [name for name, counts in seeds.items() if len(set(counts.values())) > 1]:
+        raise UserError(f"external= needs as many runs of '{uneven[0]}' in each of its folds.")
     added = case_frame(pd.DataFrame(rows))
     runs = added[["variant", "fold", "seed"]].drop_duplicates().assign(status=EXTERNAL)
     return replace(
@@ -46,9 +50,9 @@ def with_external(
     )
 
 
-def _scored_rows(
+def _rows_by_fold(
     folder: Path, cases: Mapping[str, list[Case]], dataset: Dataset
-) -> Iterator[dict[str, Any]]:
+) -> dict[str, list[dict[str, Any]]]:
     """A fold counts if the folder has any of its cases, and must then have them all."""
     problems: list[str] = []
     everyone = {case.name: case for fold in cases.values() for case in fold}
@@ -71,8 +75,7 @@ def _scored_rows(
         rows[name] = card.rows
         overlaps.update(_overlaps(pred, truth.array[0]))
     _require_same_ids(folder, overlaps, scheme.classes)
-    for fold, some in folds.items():
-        yield from (row | {"fold": fold} for case in some for row in rows[case.name])
+    return {fold: [row for c in some for row in rows[c.name]] for fold, some in folds.items()}
 
 
 def _overlaps(pred: np.ndarray, truth: np.ndarray) -> dict[tuple[int, int], int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from segexp.reporting.scores import DICE, Scores
+from segexp.reporting.scores import DICE, EXTERNAL, Scores
 from segexp.specs.naming import variant_name
 from segexp.statistics.contrasts import Contrast, judge_contrasts
 from segexp.statistics.designs import Pairs
@@ -38,7 +38,10 @@ def ladders(scores: Scores) -> dict[str, Ladder]:
     if axis is None or len(scores.axes) < 2:
         return {}
     rates: dict[str, dict[str, float]] = defaultdict(dict)
+    external = scores.having(EXTERNAL)
     for variant, axes in scores.variants.items():
+        if variant in external:
+            continue
         others = {name: value for name, value in axes.items() if name != axis}
         if not isinstance(rate := axes.get(axis), int | float):
             return {}
@@ -49,7 +52,8 @@ def ladders(scores: Scores) -> dict[str, Ladder]:
 
 
 def at_best_rates(scores: Scores, found: dict[str, Ladder]) -> Scores:
-    best = scores.renamed({ladder.best: name for name, ladder in found.items()})
+    external = {name: name for name in scores.variants if name in scores.having(EXTERNAL)}
+    best = scores.renamed({ladder.best: name for name, ladder in found.items()} | external)
     variants = {
         name: {axis: value for axis, value in axes.items() if axis not in RATE_AXES}
         for name, axes in best.variants.items()
