@@ -73,8 +73,8 @@ def print_report(report: Report) -> None:
     if report.table.rows:
         _print_table(console, report.table)
     console.print(report.answer, style="bold")
-    if report.tuning_command:
-        console.print(f"To tune: {report.tuning_command}", soft_wrap=True)
+    for command in report.tuning_command.splitlines():
+        console.print(f"To tune: {command}", soft_wrap=True)
     for warning in report.warnings:
         console.print(f"Warning: {warning}", style="yellow")
     console.print(f"Report: {report.page}", soft_wrap=True)
@@ -86,7 +86,8 @@ def _write_one(
     scores, variants = findings.scores, featured(findings)
     answer, command = (finding(findings), scope(findings)), tuning_command(scores)
     warnings, table = caveats(findings), verdict_sections.verdict_table(findings)
-    with _output(folder, spec).draft() as draft:
+    output = _output(folder, spec)
+    with output.draft() as draft:
         page = SavingPage(scores.study.name, "Study report", draft)
         if scores.study.record and scores.study.record.question:
             page.paragraph(scores.study.record.question)
@@ -111,7 +112,7 @@ def _write_one(
             draft / ANSWER_FILE, Answer(answer=answer[0], split=spec.split, metric=spec.metric)
         )
     warnings += _patient_files_left(folder) if spec.anonymous else []
-    return Report(folder / PAGE, " ".join(answer), findings.verdicts, warnings, table, command)
+    return Report(output.published(), " ".join(answer), findings.verdicts, warnings, table, command)
 
 
 def _write_joint(
@@ -126,7 +127,8 @@ def _write_joint(
     title = "+".join(path.resolve().name for path in paths)
     default = paths[0].resolve().parent / folder_name(title)
     folder = Path(spec.output).expanduser() if spec.output else default
-    _output(folder, spec).check()
+    output = _output(folder, spec)
+    output.check()
     reports = {}
     for path, findings, own in zip(paths, studies, references, strict=True):
         dataset = findings.scores.dataset
@@ -136,7 +138,7 @@ def _write_joint(
     warnings = [f"{name}: {text}" for name, report in reports.items() for text in report.warnings]
     commands = "\n".join(filter(None, dict.fromkeys(r.tuning_command for r in reports.values())))
     table = verdict_sections.dataset_table(verdicts, studies[0].question)
-    with _output(folder, spec).draft() as draft:
+    with output.draft() as draft:
         page = SavingPage(title, "Report over several datasets", draft)
         page.lead(*answer, commands)
         page.warnings(warnings)
@@ -150,7 +152,7 @@ def _write_joint(
         page.code([report_command(spec)])
         page.write(draft / PAGE)
     warnings += _patient_files_left(folder) if spec.anonymous else []
-    return Report(folder / PAGE, " ".join(answer), verdicts, warnings, table, commands)
+    return Report(output.published(), " ".join(answer), verdicts, warnings, table, commands)
 
 
 def _output(folder: Path, spec: ReportSpec) -> Output:

@@ -103,11 +103,11 @@ def is_untuned(scores: Scores) -> bool:
 
 
 def tuning_command(scores: Scores) -> str:
-    """Empty where there is nothing to tune, and for a study of single runs."""
-    if not (is_untuned(scores) and scores.study.record and scores.study.record.commands):
-        return ""
-    words = shlex.split(scores.study.record.commands[-1])
-    return shlex.join([*(word for word in words if not word.startswith("tune=")), "tune=lr"])
+    """The study's commands with `tune=lr`, one a line. Empty if there is nothing to tune."""
+    record = scores.study.record
+    commands = map(shlex.split, record.commands if record and is_untuned(scores) else [])
+    untuned = ([word for word in words if not word.startswith("tune=")] for words in commands)
+    return "\n".join(dict.fromkeys(shlex.join([*words, "tune=lr"]) for words in untuned))
 
 
 def _best(scores: Scores, variants: list[str]) -> str:
