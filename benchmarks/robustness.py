@@ -65,11 +65,13 @@ def write_copy(kind, dataset, root):
         thinned = kind == "ignore" and case in training
         rewrite(label, folder / label.name, lambda a, s=thinned: sparse(a, rng) if s else a)
         shutil.copyfile(label.with_name("Info.cfg"), folder / "Info.cfg")
-    if kind not in LEFT_HEART:
-        return ["data=acdc", *[f"data.ignore_label={IGNORE}"] * (kind == "ignore")]
-    (root / "dataset.json").write_text(json.dumps({"labels": LEFT_HEART[kind]}))
+    # Spikes make two patients' identical scans differ, which would move the folds.
     (root / "split.json").write_text(json.dumps(dataset.split.patients))
-    return ["data=folder", f"data.split={root / 'split.json'}", "scoring.largest_component=true"]
+    split = f"data.split={root / 'split.json'}"
+    if kind not in LEFT_HEART:
+        return ["data=acdc", split, *[f"data.ignore_label={IGNORE}"] * (kind == "ignore")]
+    (root / "dataset.json").write_text(json.dumps({"labels": LEFT_HEART[kind]}))
+    return ["data=folder", split, "scoring.largest_component=true"]
 
 
 def main():
