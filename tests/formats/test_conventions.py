@@ -237,6 +237,7 @@ def test_arrays_are_written_back_in_their_own_order(stored, sliced):
         ("case{}_day20_slice_0001", "case{}_day0_slice_0144"),
         ("BraTS-GLI-0000{}-000", "BraTS-GLI-0000{}-001"),
         ("P{}_baseline", "P{}_followup2"),
+        ("OAS2_000{}_MR1", "OAS2_000{}_MR2"),
         ("{}_left", "{}_right"),
         ("p{}", "p{}-visit2"),
         ("STS_00{}/CT", "STS_00{}/MR_T1"),

@@ -10,7 +10,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from data.generated_scans import AFFINE, opened, save, scan
+from data.generated_scans import AFFINE, opened, refusal, save, scan
 from formats.generated_files import (
     IDENTIFYING,
     all_labels,
@@ -236,7 +236,9 @@ def test_a_seg_written_by_highdicom_is_put_on_its_scan(kind):
 def write_export(root, patients=range(5)):
     for number, patient in enumerate(patients):
         image = np.random.default_rng(number).normal(100, 5, IMAGE.shape) + 100 * box(TUMOUR)
-        slices = series(image, AFFINE, PatientID=f"{IDENTIFYING['PatientID']}{patient}")
+        name = IDENTIFYING["PatientName"] + "^" * (number % 2)
+        identity = {"PatientID": f"{IDENTIFYING['PatientID']}{patient}", "PatientName": name}
+        slices = series(image, AFFINE, **identity)
         save_dicom(root / f"exam{number}/images", slices)
         structures = rtstruct(slices, AFFINE, {"Body": [BODY], "GTV": [TUMOUR]})
         save_dicom(root / f"exam{number}/plan", [structures], "RS")
@@ -248,6 +250,14 @@ def test_scans_of_one_patient_by_their_headers_stay_together(tmp_path):
     patients = [case.patient for case in dataset.cases("all")]
     assert len(set(patients)) == 5
     assert patients[0] == patients[3]
+
+
+def test_a_faulty_structure_that_is_not_wanted_does_no_harm():
+    slices, couch = series(IMAGE, AFFINE), ((1, 5), (1, 5), (50, 52))
+    save_dicom("data/a", [*slices, rtstruct(slices, AFFINE, {"Couch": [couch], "GTV": [TUMOUR]})])
+    assert "'Couch' lies outside" in refusal("data", split="overfit")
+    labels = all_labels(opened("data", split="overfit", classes=["GTV"]))
+    np.testing.assert_array_equal(labels["a"].array[0], box(TUMOUR))
 
 
 def test_contours_go_to_the_series_they_name_whatever_they_are_called():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from data.generated_scans import contents, describe, opened, refusal, save, scan
 from formats.generated_files import all_labels, disc, evaluated, made, save_picture
 from PIL import Image
@@ -48,6 +49,16 @@ def test_every_lossless_form_of_a_grey_picture_gives_its_pixels(suffix, mode):
 def test_deep_pictures_keep_their_values(name, dtype):
     pixels = (disc()[0] * np.uint16(200)).astype(dtype)
     np.testing.assert_array_equal(read_image([save_picture(name, pixels)]).array[0, 0], pixels)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_deep_colour_is_read_only_where_8_bits_keep_it(name):
+    pixels = stripes(RED, GREEN)
+    sitk.WriteImage(sitk.GetImageFromArray(pixels * np.uint16(257), isVector=True), name)
+    np.testing.assert_array_equal(read_image([Path(name)]).array[:, 0], pixels.transpose(2, 0, 1))
+    sitk.WriteImage(sitk.GetImageFromArray(pixels * np.uint16(16), isVector=True), name)
+    with pytest.raises(UserError, match="16-bit colour with low values"):
+        read_image([Path(name)])
 
 
 def test_a_photograph_is_read_as_a_viewer_shows_it():
@@ -242,6 +253,14 @@ def test_references_are_found_where_datasets_keep_them(tmp_path):
         scans = find_scans(Path(source), 1, Path("out"), [])
         assert find_references(scans, Path(source))["c0"].samefile(expected)
         assert find_references(scans, Path(source), Path("c")) == {}
+
+
+def test_a_pattern_leaves_references_alone_and_finds_them():
+    write_pictures(Path(), "p{0}/c{0}.png", "p{0}/c{0}_mask.png", count=2)
+    scans = find_scans(source := Path("p*/*.png"), 1, Path("out"), [])
+    expected = {"0_c0": Path("p0/c0_mask.png"), "1_c1": Path("p1/c1_mask.png")}
+    assert [found.name for found in scans] == list(expected)
+    assert find_references(scans, source) == expected
 
 
 def test_real_radiographs_have_one_class(real_data):

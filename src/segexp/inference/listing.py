@@ -28,8 +28,8 @@ class Pair:
 def find_scans(source: Path, channels: int, output: Path, problems: list[str]) -> list[Scan]:
     """The images at `source`. Reference labels among them, and all in `output`, are left alone."""
     scans = _found(source, problems, "images", ignored=output)
-    if source.is_dir():
-        scans = [scan for scan in scans if not scan.is_labels]
+    images = [scan for scan in scans if not scan.is_labels]
+    scans = images if source.is_dir() else images or scans  # a name that was typed is trusted
     scans = [scan for scan in scans if not (scan.dicom and scan.is_labels)]
     if not scans:
         raise UserError(f"{source} holds only reference labels, and no scan to segment.")
@@ -55,7 +55,9 @@ def find_references(
     scans: Sequence[Scan], source: Path, truth: Path | None = None
 ) -> dict[str, Path]:
     """By scan name, the reference labels that exist: under `truth`, or where datasets keep them."""
-    home = source.parent if source.is_file() else source
+    if is_pattern(source) and not truth:
+        return _references_of_matches(scans)
+    home = home_of(source)
     places = [truth] if truth else [home, *_label_folders_beside(home)]
     references: dict[str, Path] = {}
     for place in places:
@@ -141,9 +143,24 @@ def _with_channels_joined(scans: Iterable[Scan], channels: int) -> Iterator[Scan
         yield from group if are_pictures else [replace(group[0], name=name, files=files)]
 
 
+def _references_of_matches(scans: Sequence[Scan]) -> dict[str, Path]:
+    """A pattern names its matches by its stars, and their references go by their file names."""
+    folders: dict[Path, dict[str, str]] = defaultdict(dict)
+    for scan in scans:
+        folders[scan.folder][volume_name(scan.files[0]) or scan.name] = scan.name
+    references = {}
+    for folder, matches in folders.items():
+        renamed = [Scan(name, (), folder) for name in matches]
+        references |= {matches[n]: path for n, path in find_references(renamed, folder).items()}
+    return references
+
+
 def _label_folders_beside(images: Path) -> list[Path]:
     images = images.absolute()
-    return [labels for pair, labels in names.folder_pairs(images.parent).values() if pair == images]
+    with suppress(OSError):
+        pairs = names.folder_pairs(images.parent).values()
+        return [labels for folder, labels in pairs if folder == images]
+    return []
 
 
 def _label_maps(scans: Sequence[Scan]) -> list[Scan]:

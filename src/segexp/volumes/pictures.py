@@ -1,5 +1,6 @@
 """PNG, JPEG, TIFF, BMP and GIF, through Pillow. They have no geometry; results are PNG."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,6 +21,8 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF")
 _GREY_MODES = ("L", "I", "I;16", "I;16L", "I;16B", "F")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _MOST_COLOURS = 64
+_DEEP = re.compile(";16[BLN]")  # in the name of the mode that is decoded
+_LEAST_DEEP_LEVELS = 64
 _JPEG_TINT = 8
 _DESCRIPTION_TAG = 270
 
@@ -28,14 +31,16 @@ def read_image(path: Path) -> Volume:
     """Grey gives one channel and colour three. A TIFF's or GIF's pages are slices."""
     with _opened(path) as picture:
         mode = _plain_mode(picture)
-        return picture_volume(path, _stacked([_pixels(page, mode) for page in _pages(picture)]))
+        return picture_volume(
+            path, _stacked([_pixels(page, mode) for page in _pages(path, picture)])
+        )
 
 
 def read_labels(path: Path) -> Volume:
     """Grey values are ids, and white is 255 in a 1-bit mask too. Colours are named segments."""
     with _opened(path) as picture:
         mode = "P" if picture.mode == "P" and not _is_stack(picture) else _plain_mode(picture)
-        pixels = _stacked([_pixels(_on_black(page), mode) for page in _pages(picture)])
+        pixels = _stacked([_pixels(_on_black(page), mode) for page in _pages(path, picture)])
         palette = np.array(picture.getpalette() or (), np.uint8).reshape(-1, 3)
         is_lossy = picture.format == "JPEG"
     if pixels.ndim == 4 and not _is_grey(pixels, is_lossy):
@@ -127,13 +132,19 @@ def _is_stack(picture: Image.Image) -> bool:
     return picture.format in ("TIFF", "GIF") and getattr(picture, "n_frames", 1) > 1
 
 
-def _pages(picture: Image.Image) -> Iterator[Image.Image]:
+def _pages(path: Path, picture: Image.Image) -> Iterator[Image.Image]:
     size = picture.size
     for index in range(getattr(picture, "n_frames", 1) if _is_stack(picture) else 1):
         picture.seek(index)
         if picture.size != size:
             raise ValueError("its pages differ in size")
+        is_deep = picture.mode in ("RGB", "RGBA") and _DEEP.search(str(picture.tile))
         picture.load()
+        if is_deep and np.asarray(picture)[..., :3].max() < _LEAST_DEEP_LEVELS:
+            raise UserError(
+                f"{path} is 16-bit colour with low values, which Pillow would cut to 8 bits and so "
+                "lose. Save it as 16-bit grey, or scaled to 8 bits."
+            )
         with suppress(Exception):  # broken EXIF does not spoil the pixels
             ImageOps.exif_transpose(picture, in_place=True)
         yield picture

@@ -36,7 +36,9 @@ _ADDITIONS = {
 _FRAME = _pattern(r"_frame\d+$")
 _PHASE = _pattern(r"(.+)_(?:(ED|ES)|frame(\d+))")
 _NUMBERED_PARTS = "frame|slice|visit|ses|session|timepoint|tp|phase|day|week|month|followup|fu"
-_NAMED_PARTS = "baseline|follow-?up|pre|post|left|right|l|r|od|os|[234]ch|sax|lax|ct|mri?|t[12]w?"
+_NAMED_PARTS = (
+    "baseline|follow-?up|pre|post|left|right|l|r|od|os|[234]ch|sax|lax|(?:ct|mri?)[0-9]?|t[12]w?"
+)
 _PATIENT = _pattern(r"(?:patient|pat|subject|subj|sub|participant)[ _-]?\d+")
 _LEAST_PATIENT_FOLDERS = 5  # fewer are more often sites or batches
 # The first group of the first that matches is the patient.

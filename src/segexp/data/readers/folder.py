@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pydantic import BaseModel
 
@@ -119,13 +120,15 @@ class Folder(Reader):
     def _legend(self, cases: Sequence[Case], declared: DatasetJson) -> Legend:
         if declared.regions:
             return Legend()
-        contents = dict(zip(cases, in_threads(self._contents, cases), strict=True))
+        classes = () if self.spec.classes == "all" else self.spec.classes or ()
+        chosen = () if any(map(str.isdecimal, classes)) else classes
+        wanted = [*chosen, *declared.aliases] if chosen else None
+        found = in_threads(lambda case: self._contents(case, wanted), cases)
+        contents = dict(zip(cases, found, strict=True))
         files = {case.label: one.segments for case, one in contents.items()}
         if any(is_picture(path) and segments for path, segments in files.items()):
             files = {case.label: one.segments or one.greys for case, one in contents.items()}
         self._unnamed = [case for case in cases if not files[case.label]]
-        classes = () if self.spec.classes == "all" else self.spec.classes or ()
-        chosen = () if any(map(str.isdecimal, classes)) else classes
         labels = dict(declared.label_names)
         if declared.ignore_label:
             labels[declared.ignore_label] = "ignore"
@@ -134,14 +137,19 @@ class Folder(Reader):
             return replace(legend, only_class=next(iter(labels)))
         return legend
 
-    def _contents(self, case: Case) -> _Contents:
+    def _contents(self, case: Case, wanted: Sequence[str] | None) -> _Contents:
         """Remembered until the files change. Their faults are reported when they are surveyed."""
         files = (case.label, *case.more_labels)
 
         def look() -> _Contents:
             needs_grid = case.more_labels or not volume_name(case.label)
             like = read_image(case.images) if needs_grid else None
-            labels = read_labels(case.label, like=like, more=case.more_labels)
+            read = partial(read_labels, case.label, like=like, more=case.more_labels)
+            # All segments are of use in a message, but an unwanted one's faults must not matter.
+            try:
+                labels = read()
+            except UserError:
+                labels = read(segments=wanted)
             greys = grey_segments(labels) if is_picture(case.label) else {}
             return _Contents(segments=dict(labels.segments), greys=greys)
 
@@ -149,7 +157,7 @@ class Folder(Reader):
             if any(map(may_name_segments, files)):
                 stamps = file_stamps([*case.images, *files])
                 return remembered(
-                    digest("contents", stamps, data_code_digest(self)), _Contents, look
+                    digest("contents", stamps, wanted, data_code_digest(self)), _Contents, look
                 )
         return _Contents()
 

@@ -89,7 +89,7 @@ def read_header(path: Path) -> Header:
         return Header(
             path,
             kind,
-            patient=_hashed(dataset, "PatientID", "PatientName"),
+            patient=_hashed(dataset, "PatientID") or _hashed(dataset, "PatientName"),
             series=_hashed(dataset, "SeriesInstanceUID"),
             image=_hashed(dataset, "SOPInstanceUID"),
             space=_hashed(dataset, "FrameOfReferenceUID"),
@@ -189,11 +189,11 @@ def _first(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else value[0]
 
 
-def _hashed(dataset: Any, *keywords: str) -> str:
+def _hashed(dataset: Any, keyword: str) -> str:
     """From the raw bytes: pydicom would quote a malformed value in a warning."""
-    elements = (dataset.get_item(keyword) for keyword in keywords if keyword in dataset)
-    values = [bytes(element.value or b"").strip(b"\0 ") for element in elements]
-    return xxhash.xxh3_64_hexdigest(b"\\".join(values)) if any(values) else ""
+    value = dataset.get_item(keyword).value if keyword in dataset else None
+    text = bytes(value or b"").strip(b"\0 ")
+    return xxhash.xxh3_64_hexdigest(text) if text else ""
 
 
 def _referenced_series(dataset: Any) -> Iterator[str]:
