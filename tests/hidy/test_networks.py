@@ -79,7 +79,7 @@ def test_synchronised_batch_norms_compute_the_same(choices):
     spec, images = configure(*choices.split()), torch.randn(1, 3, 64, 64)
     network = build_network(spec, PLAN, 0).eval()
     before, names = network(images), list(network.state_dict())
-    synchronise_batch_norms(network, spec)
+    synchronise_batch_norms(network)
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
     assert torch.equal(network(images), before) and list(network.state_dict()) == names
 

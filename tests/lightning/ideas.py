@@ -121,3 +121,32 @@ class Counts(pl.Callback):
 
     def load_state_dict(self, state):
         self.steps = state["steps"]
+
+
+class EndsInSoftmax(Plain):
+    def forward(self, images):
+        return super().forward(images).softmax(1)
+
+
+class GroupsByView(nn.Conv2d):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels, 3, padding=1)
+
+    def forward(self, x):
+        x = super().forward(x)
+        return x.view(2 * len(x), -1).relu().view(x.shape)
+
+
+class Blurs(nn.Sequential):
+    def __init__(self, in_channels, out_channels):
+        blur, fade_in = (
+            nn.Conv2d(in_channels, in_channels, 1),
+            nn.Conv2d(in_channels, out_channels, 1),
+        )
+        nn.init.constant_(blur.weight.requires_grad_(False), 0.5)
+        nn.init.zeros_(fade_in.weight)
+        super().__init__(blur, fade_in)
+
+
+def dice_of_probabilities(probabilities, targets):
+    return 1 - 2 * (probabilities * targets).sum() / (probabilities.sum() + targets.sum())

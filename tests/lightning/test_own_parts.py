@@ -62,6 +62,7 @@ def weights(folder):
         (("model=ideas:ReadsValues",), True),
         (("model=ideas:UsesView",), False),
         (("model=ideas:OneSize",), True),
+        (("block=ideas:GroupsByView", "model.channels=4", "model.depth=2"), False),
         (ATTENTION, True),  # it has instance norms
         (
             ("block=ideas:Excited", "block.options.gain=2", "model.channels=4", "model.depth=2"),
@@ -91,6 +92,25 @@ def test_a_foreign_network_keeps_its_own_start_unless_init_is_given(plain):
     assert (first_bias(), first_bias("init=he_fan_out")) == (0.25, 0)
     unused = job_of(*plain, "model.architecture=ideas:Plain").unused_options
     assert {"stem", "lateral", "model.deep_supervision", "init.heads"} <= set(unused)
+
+
+def test_a_blocks_fixed_and_zero_kernels_survive_init(tiny):
+    blur, fade_in = job_of(*tiny, "block=ideas:Blurs").build_network().decoder[0].blocks[0].branch
+    assert (blur.weight == 0.5).all() and not fade_in.weight.any()
+
+
+def test_of_outputs_of_one_size_the_deepest_is_the_prediction(plain):
+    options = "model.options={features:[4,4,4,4,4,4],deep_supervision:true}"
+    network = job_of(*plain, "model=monai.networks.nets:BasicUNetPlusPlus", options).build_network()
+    images = torch.randn(1, 3, 48, 48)
+    with torch.inference_mode():
+        torch.testing.assert_close(network.eval()(images), network.body(images)[-1])
+
+
+def test_torchvisions_steps_do_not_clamp_z_scores(tiny):
+    jitter = ("augment=torchvision.transforms.v2:ColorJitter", "augment.options.brightness=0.01")
+    usual, ours = (next(first_batches(job_of(*tiny, *more)))["image"] for more in ((), jitter))
+    assert usual.min() < -0.5 and 0 < (ours - usual).abs().max() < 0.15
 
 
 def test_muon_finds_the_head_by_what_it_does_and_not_by_its_name_or_place(plain):
@@ -301,6 +321,8 @@ def test_twins_are_told_by_what_they_do(tiny, common, first, second, are_twins):
         ("block=ideas:Shrinks", "fails on a 48 x 48 patch"),
         ("block=ideas:Excited block.options.gian=2", "gian"),
         ("loss=ideas:upside_down", "no lower for right logits"),
+        ("loss=ideas:dice_of_probabilities", "expects probabilities"),
+        ("model=ideas:EndsInSoftmax", "Leave out its last softmax"),
         ("loss.options.alpha=1", "loss.options has no effect"),
         ("optim=torch.optim:Adam optim.momentum=0.5", "Use optim.options"),
         ("augment=ideas:images_only", "takes a batch's images and targets"),

@@ -228,11 +228,28 @@ def test_our_module_trains_on_a_users_loader(axes, as_batch, loss):
     assert scores["val/mean_dice"] > 0.8
 
 
-def test_a_label_without_an_output_is_named():
+@pytest.mark.parametrize(
+    ("outputs", "value", "message"),
+    [
+        (2, 2, "A label is 2, but the network has 2 outputs"),
+        (2, 255, "A label is 255"),
+        (2, 1 / 255, "A label is 0.0039"),
+        (1, 1, "an output for the background"),
+    ],
+)
+def test_labels_that_do_not_fit_the_outputs_are_named(outputs, value, message):
     images, labels = discs()
-    module = SegmentationModule(torch.nn.Conv2d(1, 2, 1))
-    with pytest.raises(UserError, match="A label is 2, but the network has 2 outputs"):
-        trainer(max_steps=1).fit(module, DataLoader(TensorDataset(images, 2 * labels), 4))
+    loader = DataLoader(TensorDataset(images, value * labels[:, None]), 4)
+    with pytest.raises(UserError, match=message):
+        trainer(max_steps=1).fit(SegmentationModule(torch.nn.Conv2d(1, outputs, 1)), loader)
+
+
+def test_ignored_pixels_have_no_say_in_the_gradient():
+    images, labels = discs()
+    labels[:, 8:] = 255
+    module = SegmentationModule(torch.nn.Conv2d(1, 2, 1), ignore_index=255)
+    (gradient,) = torch.autograd.grad(module.batch_loss((images.requires_grad_(), labels)), images)
+    assert gradient[:, :, :8].all() and not gradient[:, :, 8:].any()
 
 
 RANKS = """

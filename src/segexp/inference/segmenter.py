@@ -104,7 +104,7 @@ class Segmenter:
         # A few slices at a time, so that a whole volume of probabilities is never held.
         pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
         pixels *= max((len(self.plan.classes) + 1) // MANY_CLASSES, 1)
-        chunk = max(_PIXELS_PER_PASS[device.type] // pixels, 1)
+        chunk = max(_PIXELS_PER_PASS["cuda" if device.type == "cuda" else "cpu"] // pixels, 1)
         for start in range(0, len(slices), chunk):
             part = slice(start, min(start + chunk, len(slices)))
             probabilities = self._probabilities(inputs, np.arange(part.start, part.stop))

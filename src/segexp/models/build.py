@@ -41,6 +41,7 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
             f"The network shrinks its input {network.stride} times, which leaves nothing of a "
             f"{height} x {width} patch. Lower model.depth or raise data.patch_size."
         )
+    network.fit_to(plan)
     return network
 
 
@@ -63,12 +64,14 @@ def _network_fields(spec: NetworkSpec) -> dict[str, Any]:
     return spec.model_dump(mode="json", include=set(NetworkSpec.model_fields))
 
 
-def synchronise_batch_norms(network: nn.Module, spec: NetworkSpec) -> None:
-    """Across ranks. torch's own conversion drops the activation that timm's norms hold."""
-    if spec.model.encoder:
-        import_extra("timm.layers", "encoders").convert_sync_batchnorm(network)
-    else:
-        nn.SyncBatchNorm.convert_sync_batchnorm(network)
+def synchronise_batch_norms(network: nn.Module) -> None:
+    """Across ranks. A user's own kind of norm stays, since torch would put a plain one there."""
+    for name, layer in list(network.named_modules()):
+        if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            network.set_submodule(name, nn.SyncBatchNorm.convert_sync_batchnorm(layer))
+        elif isinstance(layer, nn.BatchNorm2d) and type(layer).__module__.startswith("timm."):
+            convert = import_extra("timm.layers", "encoders").convert_sync_batchnorm
+            network.set_submodule(name, convert(layer))  # which keeps the activation that it holds
     network.train(network.training)  # a frozen encoder's new norms must be frozen too
 
 

@@ -27,6 +27,7 @@ class Foreign(Network):
     def __init__(self, body: nn.Module) -> None:
         super().__init__()
         self.body = body
+        self._orders: dict[int, list[int]] = {}  # by the number of outputs, which eval may lower
 
     def fit_to(self, plan: Plan) -> None:
         """Find the padding that makes the network take the plan's patches, and its layout."""
@@ -42,17 +43,17 @@ class Foreign(Network):
                 break
         else:
             self.sees_whole_image = True
-        self.memory_format = torch.channels_last
-        try:
-            self.place(next(self.parameters()).device).try_on(patch)
-        except RuntimeError:  # it calls `view` on a feature map
-            self.memory_format = torch.contiguous_format
-            self.place(next(self.parameters()).device)
+        self.choose_memory_format(plan)
 
     def heads(self, images: Tensor) -> list[Tensor]:
         if images.ndim == 4:
             images = images.contiguous(memory_format=self.memory_format)
-        full, *coarser = self._logits(self.body(images), images)
+        logits = self._logits(self.body(images), images)
+        full, *coarser = (logits[place] for place in self._order(logits, images))
+        if type(full.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
+            raise UserError(
+                "The network must return logits. Leave out its last softmax or sigmoid."
+            )
         if full.shape[2:] != images.shape[2:]:
             if any(side % own for side, own in zip(images.shape[2:], full.shape[2:], strict=True)):
                 raise UserError(
@@ -74,7 +75,7 @@ class Foreign(Network):
         return [layer for layer in layers if layer.out_channels == classes]
 
     def _logits(self, output: object, images: Tensor) -> list[Tensor]:
-        """The class maps among whatever the network returns, largest first."""
+        """The class maps among whatever the network returns."""
         parts = list(output.values()) if isinstance(output, Mapping) else output
         tensors = [parts] if isinstance(parts, Tensor) else parts
         maps: list[Tensor] = []
@@ -90,7 +91,19 @@ class Foreign(Network):
                 f"The network must return logits of shape [batch, {self.classes or 'classes'}, "
                 f"rows, columns], with the background as class 0. It returned {found}."
             )
-        return sorted(logits, key=lambda one: -one.shape[-1])
+        return logits
+
+    def _order(self, logits: list[Tensor], images: Tensor) -> list[int]:
+        """Largest first, and then deepest first: U-Net++ lists its final output last."""
+        if len(logits) == 1:
+            return [0]
+        if len(logits) not in self._orders:
+            if not torch.is_grad_enabled():
+                with torch.inference_mode(False), torch.enable_grad():
+                    logits = self._logits(self.body(images.clone()), images)
+            ranks = [(-one.shape[-1], -_parameters_behind(one)) for one in logits]
+            self._orders[len(logits)] = sorted(range(len(ranks)), key=ranks.__getitem__)
+        return self._orders[len(logits)]
 
     def _least_stride(self, patch: Tensor) -> int:
         sizes = set()
@@ -121,6 +134,15 @@ class Foreign(Network):
         except Exception:
             return False
         return True
+
+
+def _parameters_behind(output: Tensor) -> int:
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return sum(hasattr(node, "variable") for node in seen)
 
 
 def build_foreign(model: ModelSpec, plan: Plan) -> Foreign:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from segexp.models.layers import UniformConv2d, convolutions
+from segexp.models.layers import convolutions
 from segexp.models.network import Network
 from segexp.seeds import derive_seed, forked_generators
 from segexp.specs.network import InitScheme
@@ -36,7 +36,7 @@ def initialise(network: nn.Module, scheme: InitScheme, seed: int) -> None:
     if scheme == "own":
         return
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and not _is_deliberate(layer.weight):
             with seeded(seed, name):
                 _initialise_layer(layer, SCHEMES[scheme])
 
@@ -55,10 +55,15 @@ def start_heads_at(network: Network, class_shares: Tensor) -> None:
     network.set_logit_biases((shares / shares[0]).log())
 
 
+def _is_deliberate(weight: Tensor) -> bool:
+    """A fixed filter, or a branch that starts at zero, is part of an idea."""
+    return not weight.requires_grad or not (weight.is_meta or weight.any())
+
+
 def _initialise_layer(
     layer: nn.Conv2d | nn.ConvTranspose2d, fill: Callable[[Tensor], object] | None
 ) -> None:
-    if fill is None or isinstance(layer, UniformConv2d):
+    if fill is None:
         layer.reset_parameters()
         return
     # A transposed convolution stores (in, out, ...), which would swap the fans.

@@ -48,6 +48,8 @@ class Network(nn.Module):
         return self.outputs(images)[0]
 
     def outputs(self, images: Tensor) -> list[Tensor]:
+        if self.memory_format == torch.contiguous_format:
+            images = images.contiguous()
         if self.stride == 1:
             return self.heads(images)
         height, width = images.shape[-2:]
@@ -64,6 +66,16 @@ class Network(nn.Module):
             if weight.ndim == 4:
                 weight.data = weight.data.to(memory_format=self.memory_format)
         return self
+
+    def choose_memory_format(self, plan: Plan) -> None:
+        """Channels last, unless others' code calls `view` on a feature map."""
+        device = next(self.parameters()).device
+        self.memory_format = torch.channels_last
+        try:
+            self.place(device).try_on(torch.zeros(2, plan.in_channels, *plan.patch_size))
+        except Exception:
+            self.memory_format = torch.contiguous_format
+            self.place(device)
 
     def needs_sliding_window(self) -> bool:
         if self.sees_whole_image is None:

@@ -142,6 +142,8 @@ class UNet(Network):
         needed = plan.in_channels, len(plan.classes) + 1
         if needed != (self.in_channels, self.classes):
             raise UserError("These data need UNet(in_channels={}, classes={}).".format(*needed))
+        if self.spec.has_plugins and "memory_format" not in vars(self):
+            self.choose_memory_format(plan)
 
     def logit_layers(self) -> list[nn.Module]:
         return [self.head, *self.coarse_heads]

@@ -1,6 +1,7 @@
 """Handing a task's module, data and callbacks to Lightning's Trainer."""
 
 import logging
+import math
 import os
 import re
 import warnings
@@ -49,15 +50,16 @@ def fit(
         module: Any = task.build_module()
         data = task.build_data()
         if spec.trainer.world_size > 1 and hardware.device.type == "cuda":
-            synchronise_batch_norms(module.network, spec)
+            synchronise_batch_norms(module.network)
         chosen, validation_steps = (
             build_callbacks(spec.callbacks, hardware.device),
             task.validation_steps(),
         )
+        steps_per_epoch = data.samples / task.job.samples_per_step
         monitor = Monitor(
             folder.history,
             validation_steps,
-            data.samples / task.job.samples_per_step,
+            steps_per_epoch,
             on_progress or (lambda *_: None),
             stop_collapsed=spec.trainer.stop_collapsed,
         )
@@ -79,6 +81,7 @@ def fit(
             callbacks=[SeedEachBatch(spec.seed), monitor, *task.callbacks(), *chosen, checkpointer],
             logger=logger,
             max_steps=task.job.steps,
+            max_epochs=math.ceil(task.job.steps / math.ceil(steps_per_epoch)),
             accumulate_grad_batches=spec.trainer.accumulate_grad_batches,
             gradient_clip_val=spec.trainer.gradient_clip_val,
             check_val_every_n_epoch=None,

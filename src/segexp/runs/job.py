@@ -109,13 +109,15 @@ class Job:
         if not start.whole:
             return f"Loaded the encoder of {start.source}. The decoder and heads start afresh."
         names = self.dataset.plan.class_names
+        loaded = f"Loaded the whole network of {start.source}, with its preprocessing."
+        if self.spec.model.is_foreign and names != start.whole[1].class_names:
+            return f"{loaded} Its last layers may mix the classes, and must learn these anew."
         sources = source_outputs(start.whole[1].class_names, names)[1:]
         kept = [name for name, source in zip(names, sources, strict=True) if source]
         new = [name for name in names if name not in kept]
         return (
-            f"Loaded the whole network of {start.source}, with its preprocessing. Outputs kept: "
-            f"{', '.join(kept) or 'none'}. New: {', '.join(new) or 'none'}. "
-            f"Peak rate: {self.optim.lr:.3g}."
+            f"{loaded} Outputs kept: {', '.join(kept) or 'none'}. "
+            f"New: {', '.join(new) or 'none'}. Peak rate: {self.optim.lr:.3g}."
         )
 
 

@@ -16,6 +16,7 @@ from segexp.specs.train import LossSpec
 # Class probabilities; class indices as torch takes them; and as MONAI does. Tried in this order.
 _FORMS = ("probabilities", "indices", "indices with a channel")
 _PROBE_SIDE = 32
+_PERFECT = (0, -1)  # what a loss of probabilities gives when they equal the targets
 
 
 class ForeignLoss(nn.Module):
@@ -54,13 +55,18 @@ class ForeignLoss(nn.Module):
                 loss = copy.deepcopy(self).cpu().loss
                 try:
                     with explaining_failures(f"{self.name} fails on logits and {form}"):
-                        low, high = (
-                            loss(logits, _in_form(targets, form)).mean()
-                            for logits in (right, right.roll(1, dims=1))
+                        low, high, of_probabilities = (
+                            float(loss(logits, _in_form(targets, form)).mean())
+                            for logits in (right, right.roll(1, dims=1), targets)
                         )
                 except UserError as error:
                     failures.append(str(error))
                     continue
+                if any(abs(of_probabilities - best) < 1e-3 for best in _PERFECT):
+                    raise UserError(
+                        f"{self.name} expects probabilities, and is given logits. Take their "
+                        "softmax(1) in it, or for one of MONAI's add softmax=True."
+                    )
                 if low < high:
                     return form
                 failures.insert(0, f"{self.name} is no lower for right logits than for wrong ones.")

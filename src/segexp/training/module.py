@@ -36,7 +36,8 @@ class TaskModule(pl.LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self.batch_loss(batch)
-        self.log("train/loss", loss, prog_bar=True)
+        # A value for the bar is read at each step, which waits for the GPU, even with no bar.
+        self.log("train/loss", loss, prog_bar=self.trainer.progress_bar_callback is not None)
         return loss
 
     def build_optimizer(self) -> Optimizer:

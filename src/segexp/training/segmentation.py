@@ -46,9 +46,10 @@ class SegmentationModule(TaskModule):
             "lr": 1e-3}; or a callable that takes the parameters and gives an optimiser.
         largest_component: Whether to drop stray components before scoring; by default as the
             data's plan says.
+        ignore_index: In your own loader's labels, the value that marks unannotated pixels.
 
     A batch is a dict with `image` and `label`, or that pair. Labels are class indices, with or
-    without a channel axis, or one-hot; 255 is ignored. Logs `train/loss`, `val/mean_dice` and
+    without a channel axis, or one-hot. Logs `train/loss`, `val/mean_dice` and
     `val/dice/CLASS`, and likewise for `test`. Each case of segexp's DataModules is scored in 3D
     on its untouched labels; with other loaders, each sample counts as a case.
     """
@@ -61,6 +62,7 @@ class SegmentationModule(TaskModule):
         loss: Choice | LossSpec | Loss = "dice_ce",
         optim: Optim = "muon",
         largest_component: bool | None = None,
+        ignore_index: int = -100,
     ) -> None:
         super().__init__(optim)
         if network is None or loss is None or optim is None:
@@ -74,6 +76,7 @@ class SegmentationModule(TaskModule):
         chosen = None if callable(loss) else choose(LossSpec, "loss", loss)
         self.loss = ForeignLoss(loss) if callable(loss) else build_loss(chosen or LossSpec())
         self.scoring = ScoringSpec(largest_component=largest_component)
+        self.ignore_index = ignore_index
         self.plan: Plan | None = None
         self._rows: dict[str, list[Row]] = {}
         self._all_constant = True
@@ -83,6 +86,7 @@ class SegmentationModule(TaskModule):
             "loss": chosen and chosen.model_dump(mode="json"),
             "optim": self.optim.model_dump() if isinstance(self.optim, OptimSpec) else None,
             "largest_component": largest_component,
+            "ignore_index": ignore_index,
         }
         self.save_hyperparameters(plain, logger=False)
         own_class = f"{type(self.network).__module__}:{type(self.network).__name__}"
@@ -112,7 +116,8 @@ class SegmentationModule(TaskModule):
             if isinstance(batch, Mapping) and "target" in batch:
                 masked = self.plan is None or self.plan.ignore_label is not None
                 return supervise(self.loss, outputs, batch["target"], masked=masked)
-            return supervise(self.loss, outputs, _targets(labels, outputs[0]), masked=True)
+            targets = _targets(labels, outputs[0], self.ignore_index)
+            return supervise(self.loss, outputs, targets, masked=True)
 
     def outer_layers(self) -> list[nn.Module]:
         return [*self.adapter.input_layers(), *self.adapter.logit_layers()]
@@ -177,7 +182,8 @@ class SegmentationModule(TaskModule):
     def _score_samples(self, images: Tensor, labels: Tensor) -> None:
         logits = self(images)
         classes = {index: str(index) for index in range(1, logits.shape[1])}
-        for image, *pair in zip(images, logits.argmax(1), _indices(labels, logits), strict=True):
+        indices = _indices(labels, logits, self.ignore_index)
+        for image, *pair in zip(images, logits.argmax(1), indices, strict=True):
             pred, truth = annotated_part(*(one.byte().cpu().numpy() for one in pair))
             self._all_constant &= bool(pred.min() == pred.max())
             # Ranks are given some samples twice, to even out their shares.
@@ -207,28 +213,37 @@ def _images_and_labels(batch: Any) -> tuple[Tensor, Tensor]:
     raise UserError("A batch must be a dict with `image` and `label`, or a pair of them.")
 
 
-def _indices(labels: Tensor, logits: Tensor) -> Tensor:
+def _indices(labels: Tensor, logits: Tensor, ignore_index: int) -> Tensor:
     """Labels in any of their forms as class indices, without a channel axis."""
     labels, classes = labels.as_subclass(Tensor), logits.shape[1]
-    if labels.shape == logits.shape:
+    if _is_one_hot(labels, logits):
         return labels.argmax(1)
     if labels.numel() * classes != logits.numel():
         raise UserError(
             f"Labels of {list(labels.shape)} do not fit logits of {list(logits.shape)}."
         )
-    indices = labels.reshape(logits[:, 0].shape).long()
-    if len(wrong := indices[((indices < 0) | (indices >= classes)) & (indices != IGNORED)]):
+    labels = labels.reshape(logits[:, 0].shape).float()
+    indices = labels.long()
+    unfit = (indices != labels) | (indices < 0) | (indices >= classes)
+    unfit &= labels != ignore_index
+    if len(wrong := labels[unfit]):
         raise UserError(
-            f"A label is {int(wrong[0])}, but the network has {classes} outputs. It needs one for "
-            "each class, and one for the background, 0."
+            f"A label is {float(wrong[0]):g}, but the network has {classes} outputs. Labels count "
+            "from 0, the background, and each needs an output."
         )
-    return indices
+    return indices.masked_fill(labels == ignore_index, IGNORED)
 
 
-def _targets(labels: Tensor, logits: Tensor) -> Tensor:
-    if labels.shape == logits.shape:
+def _is_one_hot(labels: Tensor, logits: Tensor) -> bool:
+    if logits.shape[1] == 1:
+        raise UserError("The network needs an output for the background too: give it two.")
+    return labels.shape == logits.shape
+
+
+def _targets(labels: Tensor, logits: Tensor, ignore_index: int) -> Tensor:
+    if _is_one_hot(labels, logits):
         return labels.as_subclass(Tensor).float()
-    indices = _indices(labels, logits)
+    indices = _indices(labels, logits, ignore_index)
     return torch.stack([indices == index for index in range(logits.shape[1])], dim=1).float()
 
 

@@ -63,7 +63,10 @@ class Step:
             return sample["image"], sample["label"]
         from torchvision import tv_tensors
 
-        return self.transform(tv_tensors.Image(image), tv_tensors.Mask(maps))
+        # torchvision clamps images to [0, 1].
+        low, span = image.min(), (image.max() - image.min()).clamp(min=1e-6)
+        image, maps = self.transform(tv_tensors.Image((image - low) / span), tv_tensors.Mask(maps))
+        return image * span + low, maps
 
 
 def build_step(spec: AugmentSpec) -> Step | None:

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import WeightAveraging
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 
 from segexp.errors import UserError
@@ -22,6 +22,11 @@ def build_callbacks(spec: CallbackSpec, device: torch.device) -> list[pl.Callbac
     callbacks = list(built) if isinstance(built, list | tuple) else [built]
     if not all(isinstance(callback, pl.Callback) for callback in callbacks):
         raise UserError(f"{spec.name} must give a pytorch_lightning.Callback, or a list of them.")
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in callbacks):
+        raise UserError(
+            "StochasticWeightAveraging needs an epoch beyond the budget. Use callbacks=ema, or "
+            "callbacks=pytorch_lightning.callbacks:WeightAveraging."
+        )
     return callbacks
 
 

@@ -1,5 +1,6 @@
 """Watching a run: its curves, when it validates, and whether it has diverged or collapsed."""
 
+import copy
 import math
 import sys
 import time
@@ -67,8 +68,10 @@ class Monitor(pl.Callback):
         self.on_progress(trainer.global_step, trainer.max_steps, math.nan)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: object) -> None:
-        trainer.val_check_batch = trainer.log_every_n_steps = NEVER  # type: ignore[attr-defined]
-        self.rate = trainer.optimizers[0].param_groups[0]["lr"]
+        trainer.val_check_batch = NEVER
+        due = self._has_row(trainer.global_step + 1, trainer.max_steps)
+        trainer.log_every_n_steps = 1 if due else NEVER  # type: ignore[attr-defined]
+        self.rate = copy.deepcopy(trainer.optimizers[0].param_groups[0]["lr"])  # it may be a tensor
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, *_: object
@@ -78,13 +81,11 @@ class Monitor(pl.Callback):
         if step == self.progress.steps_done:
             return
         self.progress.steps_done = step
-        interval = max(total // _HISTORY_ROWS, _FEWEST_STEPS_A_ROW)
-        if step % interval and step not in (1, total) and step not in self.validation_steps:
+        if not self._has_row(step, total):
             return
         row = self._add_row(trainer)
         logged = {"train/loss": row["loss"], "train/lr": row["lr"], "step": float(step)}
         module.log_dict(logged | {key: row[key] for key in ("epoch", "seconds")}, batch_size=1)
-        trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
         if not row["loss"] <= _BLOW_UP * max(self.progress.first_loss or 0, 1):
             self.progress.outcome = "diverged"
             trainer.should_stop, trainer.limit_val_batches = True, 0
@@ -122,6 +123,10 @@ class Monitor(pl.Callback):
         record = checkpoint["segexp"]
         self.progress = Progress(**{name: record[name] for name in asdict(self.progress)})
         self.loss_sum = record["loss_sum"].clone()
+
+    def _has_row(self, step: int, total: int) -> bool:
+        interval = max(total // _HISTORY_ROWS, _FEWEST_STEPS_A_ROW)
+        return step % interval == 0 or step in (1, total) or step in self.validation_steps
 
     def _add_row(self, trainer: pl.Trainer) -> dict[str, Any]:
         progress = self.progress
