@@ -16,6 +16,7 @@ from segexp.data.cache import cached_cases
 from segexp.data.labels import IGNORED, LabelScheme
 from segexp.data.readers.base import Case
 from segexp.evaluation.scorecard import Scorecard
+from segexp.evaluation.scoring import read_scan
 from segexp.records.tables import read_table
 from segexp.specs.augment import AugmentSpec
 
@@ -130,6 +131,29 @@ def test_a_region_with_ignored_voxels_scores_as_its_plain_masks_do(seed):
     for (_, row), ids in zip(found.iterrows(), ([1, 300], [2]), strict=True):
         masks = (np.isin(labels, ids) & counted for labels in (pred, truth))
         assert row.iloc[1:].equals(segexp.score(*masks, spacing).iloc[0, 1:])
+
+
+def test_another_datasets_regions_match_by_what_they_unite(tmp_path):
+    def dataset(name, outer, inner):
+        ids = np.uint8([0, 0, 0, outer, 0, 0, 0, inner])
+        pairs = [(image, ids[labels]) for image, labels in map(with_core, range(5))]
+        declared = {"background": 0, "whole": [outer, inner], "core": inner}
+        return opened(write_cases(tmp_path / name, pairs, labels=declared))
+
+    def truth(trained_on):
+        return read_scan(other, other.cases("all")[0], trained_on.plan).truth.T
+
+    other, labels = dataset("other", outer=7, inner=3), with_core(0)[1]
+    own = dataset("own", outer=3, inner=7)
+    np.testing.assert_array_equal(LabelScheme.of(own.plan).ids(truth(own)), labels)
+    plain = [(image, np.uint8(mask > 0)) for image, mask in map(with_core, range(5))]
+    whole = opened(write_cases(tmp_path / "whole", plain, labels={"whole": 1}))
+    np.testing.assert_array_equal(truth(whole), labels > 0)
+    apart = write_cases(
+        tmp_path / "apart", map(with_core, range(5)), labels={"whole": 3, "core": 7}
+    )
+    with pytest.raises(segexp.UserError, match="exactly core and whole"):
+        truth(opened(apart))
 
 
 def test_pictures_are_scored_in_pixels_and_say_so():

@@ -4,7 +4,7 @@ A network always gives a softmax over the background and the exclusive classes. 
 BraTS's whole tumour, is a set of those classes, and is scored as their union.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -75,6 +75,39 @@ class LabelScheme:
             {name: tuple(index[label] for label in ids) for name, ids in self.regions.items()},
             IGNORED,
         )
+
+    def matched_to(self, other: "LabelScheme", present: Collection[int]) -> np.ndarray:
+        """A table from `other`'s indices to ours, by name, for a scan with the ids `present`.
+
+        Ids of two datasets match where they belong to the same regions, whatever their numbers.
+        """
+        known = {name.lower() for name in other.scored.values()}
+        ours = self
+        if not other.regions and known.issuperset(map(str.lower, self.classes.values())):
+            ours = LabelScheme(self.classes)
+        wanted = {name.lower() for name in ours.scored.values()}
+        if missing := [name for name in ours.scored.values() if name.lower() not in known]:
+            raise UserError(
+                f"The run segments {missing[0]}; this dataset has {', '.join(sorted(known))}. "
+                f"If it is among them, name the dataset's ids: classes=[1:{missing[0]},...]."
+            )
+        our_rows = {own: ours._rows_with(own) for own in ours.classes}
+        table = np.zeros(IGNORED + 1, np.uint8)
+        table[IGNORED] = IGNORED
+        for index, label in enumerate(other.classes, start=1):
+            names = other._rows_with(label) & wanted
+            alike = [own for own, rows in our_rows.items() if rows == names]
+            if alike:
+                table[index] = list(ours.classes).index(label if label in alike else alike[0]) + 1
+            elif names and label in present:
+                raise UserError(
+                    f"This dataset has voxels that are exactly {' and '.join(sorted(names))}, and "
+                    "the run has no such class. Score it on data that overlap as its own did."
+                )
+        return table
+
+    def _rows_with(self, label: int) -> set[str]:
+        return {name.lower() for ids, name in self.scored.items() if label in ids}
 
     def indices(self, labels: np.ndarray) -> np.ndarray:
         """Ids as a network's indices 1, 2, ..., or as `IGNORED`. Any other id is background."""

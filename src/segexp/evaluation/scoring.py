@@ -14,7 +14,6 @@ from segexp.data.labels import LabelScheme, annotated_part
 from segexp.data.planning.components import keep_largest_component
 from segexp.data.readers.base import Case
 from segexp.data.scans import one_ahead
-from segexp.errors import UserError
 from segexp.evaluation.scorecard import Example, Scorecard
 from segexp.inference.archive import KeepLabelMap
 from segexp.inference.domain import conform
@@ -37,19 +36,14 @@ def read_scan(
     dataset: Dataset, case: Case, plan: Plan, check_intensities: bool = True
 ) -> LabelledScan:
     """A case as a run needs it. Another dataset's classes are matched to the run's by name."""
-    ids = {name.lower(): label for label, name in dataset.plan.classes.items()}
-    if missing := [name for name in plan.class_names if name.lower() not in ids]:
-        raise UserError(
-            f"The run segments {missing[0]}; this dataset has {', '.join(ids)}. If it is among "
-            f"them, name the dataset's ids: classes=[1:{missing[0]},...]."
-        )
     image, labels = dataset.read(case)
     # The run's own dataset has been checked as a whole, which single scans need not survive.
     image = conform(image, plan, check_intensities and dataset.plan != plan)
     labels = labels.reoriented(image.axes)
-    wanted = {ids[name.lower()]: name for name in plan.class_names}
-    scheme = LabelScheme(wanted, ignore=dataset.plan.ignore_label)
-    return LabelledScan(image, scheme.indices(labels.array[0]))
+    ours, theirs = LabelScheme.of(plan), LabelScheme.of(dataset.plan)
+    as_the_runs = ours.matched_to(theirs, dataset.surveys[case].labels)
+    truth = theirs.indices(labels.array[0])
+    return LabelledScan(image, np.stack([as_the_runs.take(one) for one in truth]))
 
 
 def score_split(
