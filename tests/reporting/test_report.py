@@ -125,6 +125,7 @@ def test_an_anonymous_report_keeps_no_patient_of_an_earlier_one(report, tmp_path
     study = report.page.parents[1]
     public = write_report(ReportSpec(study=str(study), output=str(output), anonymous=True))
     assert Parsed(public.page.read_text()).tags.count("img") == 7
+    assert not [text for text in ("made_up", str(study)) if text in public.page.read_text()]
     files = [path for path in output.rglob("*") if path.is_file()]
     assert not [path for path in files if b"patient00" in path.read_bytes()]
 

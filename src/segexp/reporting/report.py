@@ -91,7 +91,7 @@ def _write_one(
         page = SavingPage(scores.study.name, "Study report", draft)
         if scores.study.record and scores.study.record.question:
             page.paragraph(scores.study.record.question)
-        page.lead(*answer, command)
+        page.lead(*answer, "" if spec.anonymous else command)
         page.warnings(warnings)
         verdict_sections.add_verdicts(page, findings, table)
         verdict_sections.add_budgets(page, findings)
@@ -140,16 +140,17 @@ def _write_joint(
     table = verdict_sections.dataset_table(verdicts, studies[0].question)
     with output.draft() as draft:
         page = SavingPage(title, "Report over several datasets", draft)
-        page.lead(*answer, commands)
+        page.lead(*answer, "" if spec.anonymous else commands)
         page.warnings(warnings)
         verdict_sections.add_datasets(page, verdicts, studies[0].question, table)
         page.section("Each dataset")
         for name, report in reports.items():
             page.paragraph(f"{name}: {report.answer}")
         add_paper(page, studies, None if spec.anonymous else references)
-        page.section("Method")
-        page.paragraph("Each dataset has a full report of its own. This command writes them all:")
-        page.code([report_command(spec)])
+        if not spec.anonymous:
+            page.section("Method")
+            page.paragraph("Each dataset has a full report of its own. This command writes all:")
+            page.code([report_command(spec)])
         page.write(draft / PAGE)
     warnings += _patient_files_left(folder) if spec.anonymous else []
     return Report(output.published(), " ".join(answer), verdicts, warnings, table, commands)

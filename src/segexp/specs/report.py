@@ -30,7 +30,7 @@ class ReportSpec(Spec):
     data_root: Text | None = None
     """Where the dataset is now, if it has moved. external= and the figure of slices read it."""
     anonymous: bool = False
-    """Leave out patient images and case names, so that the report can be published."""
+    """Leave out patient images, case names and commands, so that the report can be published."""
     output: Text | None = None
     """The folder to write; by default `report` inside the study."""
     overwrite: bool = False

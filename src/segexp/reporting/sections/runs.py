@@ -35,6 +35,8 @@ def add_method(page: SavingPage, scores: Scores, spec: ReportSpec) -> None:
     hardware = "; ".join(dict.fromkeys(summary.hardware for summary in summaries))
     versions = dict.fromkeys(" ".join(pair) for s in summaries for pair in s.versions.items())
     page.paragraph(f"Run on {hardware}, with {', '.join(versions)}.")
+    if spec.anonymous:  # commands hold paths, and patterns of patients' names
+        return
     record = scores.study.record
     page.paragraph(
         "These commands repeat the study:"
