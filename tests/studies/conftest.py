@@ -26,7 +26,7 @@ def quick(tiny):
 def probe(monkeypatch, tmp_path):
     """Arguments that bring in the user's plug-in of `plugin/`."""
     monkeypatch.syspath_prepend(PLUGIN)
-    diary = f"downsampling.options.diary={tmp_path / 'diary.jsonl'}"
+    diary = f"downsampling.options.diary={tmp_path}"
     return ("--config-dir", str(PLUGIN), "downsampling=probe", diary)
 
 

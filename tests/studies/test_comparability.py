@@ -184,3 +184,19 @@ def test_a_fold_without_a_lesion_has_not_collapsed(single, write_blobs):
     folder = single(*options, "optim.lr=0.02")
     assert set(read_table(folder.cases)["empty"]) == {"both"}
     assert folder.read_summary().status == "finished"
+
+
+def test_a_file_that_a_users_class_is_given_counts_by_its_content(single, write_module):
+    write_module(
+        "own_loss.py",
+        "import torch\nclass Loss(torch.nn.CrossEntropyLoss):\n"
+        "    def __init__(self, file): super().__init__(label_smoothing=float(open(file).read()))",
+    )
+    loss = ("loss=own_loss:Loss", "loss.options.file=smoothing.txt")
+    Path("smoothing.txt").write_text("0.1")
+    first = single(*loss)
+    Path("smoothing.txt").write_text("0.2")
+    single(*loss, "skip=repeat")
+    with pytest.raises(UserError, match=r"the content of smoothing\.txt"):
+        load_study(STUDY)
+    assert single(*loss) != first

@@ -83,6 +83,7 @@ class Fingerprint(BaseModel):
     derived: dict[str, Any]  # what follows from them and the data: the plan, steps, content hashes
     code: str  # a hash of the parts of segexp that can touch weights
     user_code: dict[str, str]  # each module's hash, or its library's version
+    option_files: dict[str, str] = {}  # a hash of each file that a user's class is given
 
 
 class Summary(BaseModel):

@@ -70,7 +70,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
         f"{key} ({_as_axis(old.settings.get(key))} against {_as_axis(new.settings.get(key))})"
         for key in settings
     ]
-    found += _code_differences(old, new)
+    found += [*_code_differences(old, new), *_file_differences(old, new)]
     derived = _differing(old.derived, new.derived)
     contents = [key for key in derived if key.endswith(("_data", "_weights"))]
     return found or [f"the {key.replace('_', ' ')}" for key in contents or derived]
@@ -116,6 +116,7 @@ def _training_faults(
         return
     if not (first.reuse_across_code or second.reuse_across_code):
         yield from _code_differences(ours, theirs)
+    yield from _file_differences(ours, theirs)
     if first.variant != second.variant and is_planned:
         return
     if first.variant == second.variant:
@@ -143,6 +144,11 @@ def _code_differences(ours: Fingerprint, theirs: Fingerprint) -> Iterator[str]:
         yield "segexp's code"
     for module in _differing(ours.user_code, theirs.user_code, only_shared=True):
         yield f"the code of {module}"
+
+
+def _file_differences(ours: Fingerprint, theirs: Fingerprint) -> Iterator[str]:
+    for file in _differing(ours.option_files, theirs.option_files, only_shared=True):
+        yield f"the content of {file}"
 
 
 def _scoring_faults(

@@ -3,11 +3,13 @@
 Both go by exclusion. A new setting or module counts until it is listed here.
 """
 
+import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from segexp.files import PACKAGE, digest
+from segexp.files import PACKAGE, digest, file_digest
 from segexp.records.folders import RunFolder, folder_name, oldest_first, study_folder
 from segexp.records.formats import Fingerprint
 from segexp.runs.pretrained import content_digest
@@ -128,7 +130,8 @@ def keyed_folder(
 ) -> RunFolder:
     """The key is a hash of the recipe, then one of the code that carries it out."""
     parent = study_folder(spec.output_dir, study) / folder_name(variant)
-    stem = f"{repeat}-{digest(fingerprint.settings, fingerprint.derived)[:_KEY_PART_LENGTH]}"
+    recipe = digest(fingerprint.settings, fingerprint.derived, fingerprint.option_files)
+    stem = f"{repeat}-{recipe[:_KEY_PART_LENGTH]}"
     exact = RunFolder(parent / f"{stem}{_code_key(fingerprint.code, fingerprint.user_code)}")
     if spec.reuse_across_code and not exact.summary.exists():
         earlier = oldest_first(map(RunFolder, parent.glob(f"{stem}*")))
@@ -146,12 +149,30 @@ def _code_key(own: str, users: Mapping[str, str]) -> str:
 
 
 def _fingerprint(spec: JobSpec, **derived: object) -> Fingerprint:
+    settings = weights_settings(spec)
     return Fingerprint(
-        settings=weights_settings(spec),
+        settings=settings,
         derived=derived,
         code=WEIGHTS_CODE,
         user_code=spec_code(spec),
+        option_files=_option_files(settings),
     )
+
+
+def _option_files(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A callback's are left out, since it is more likely to write them than to read them."""
+    given = [v for key, v in settings.items() if ".options." in key and "callbacks." not in key]
+    values = [one for value in given for one in (value if isinstance(value, list) else [value])]
+    # Unlike Path.is_file, this takes any text, however long.
+    files = [one for one in values if isinstance(one, str) and os.path.isfile(one)]  # noqa: PTH113
+    return {
+        file: _digest_at(Path(file).absolute(), Path(file).stat().st_ctime_ns) for file in files
+    }
+
+
+@cache
+def _digest_at(file: Path, changed_at_ns: int) -> str:
+    return file_digest(file)
 
 
 def _dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -28,7 +28,7 @@ class Probe(MaxPool):
             if self.diary:
                 entry = {"gain": self.gain, "rank": rank, "slices": len(x), "pid": os.getpid()}
                 entry |= {"gpus": os.environ.get("CUDA_VISIBLE_DEVICES"), "at": time.time()}
-                with Path(self.diary).open("a") as diary:
+                with Path(self.diary, "diary.jsonl").open("a") as diary:
                     diary.write(json.dumps(entry) + "\n")
             if rank == size - 1:
                 self._meet_fate()
