@@ -19,6 +19,7 @@ EXTENDING = TOP / "docs/extending.md"
 # Each verb's first step after its arguments have been validated.
 FIRST_STEPS = (
     "segexp.cli.training.train_one",
+    "segexp.runs.finetuning.refuse_overruled",
     "segexp.studies.planning.Planner",
     "segexp.runs.pretraining.prepare",
     "segexp.cli.checking.inspect_dataset",
@@ -55,7 +56,7 @@ def test_each_command_shown_is_valid(command, monkeypatch, tmp_path):
     arguments = shlex.split(command, comments=True)
     for step in FIRST_STEPS:
         monkeypatch.setattr(step, stop)
-    monkeypatch.setattr("segexp.cli.study.start_server", lambda specs: None)
+    monkeypatch.setattr("segexp.studies.launch.launchers.start_server", lambda specs: None)
     verb = importlib.import_module(f"segexp.{arguments[0]}")
     monkeypatch.setattr(verb, "parse_options", lambda *a: stop(parse_options(*a)), raising=False)
     if {"--help", "--cfg"} & set(arguments):
@@ -97,6 +98,13 @@ def python(*arguments):
     return done.stdout
 
 
+def test_the_readmes_first_example_gives_a_verdict(tiny):
+    readme = TOP / "README.md"
+    write_files_of(readme)
+    first = shlex.split(commands(blocks(readme, "sh")[0])[0], comments=True)
+    assert "Against block=plain" in python("-m", "segexp", *first, *tiny, "trainer.max_steps=2")
+
+
 def test_a_stranger_can_compare_four_ideas_with_the_baseline(small_acdc):
     write_files_of(EXTENDING)
     shown = [shlex.split(one) for block in blocks(EXTENDING, "sh") for one in commands(block)]
@@ -112,10 +120,6 @@ def test_a_stranger_can_compare_four_ideas_with_the_baseline(small_acdc):
     assert len({summary.parameters.trainable for summary in summaries.values()}) == 4
     assert "stem" in summaries["idea=attention_unet"].unused_options
     assert "deep_supervision" in Path("outputs/ideas/report/report.html").read_text()
-    assert (
-        blocks(TOP / "README.md", "python")[0].partition("class ")[2]
-        in blocks(EXTENDING, "python")[0]
-    )
 
 
 @pytest.mark.parametrize("command", commands(blocks(EXTENDING, "sh")[2]))
