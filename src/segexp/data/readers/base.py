@@ -71,6 +71,13 @@ class Description:
         return replace(stored, axes=axes, source=replace(volume.source, axes=axes))
 
 
+def _refuse_old_form(reader: object, *_: object) -> None:
+    raise UserError(
+        f"{type(reader).__name__} uses plan_facts or __post_init__, which segexp no longer reads. "
+        "State facts as attributes, such as `cardiac = True`, in the class or in find_cases."
+    )
+
+
 class Reader:
     """Implement `find_cases`. State what the dataset fixes there, or as class attributes."""
 
@@ -91,7 +98,11 @@ class Reader:
     cardiac = False  # one structure, with no left and right twins
     synthetic = False
 
+    plan_facts = property(_refuse_old_form, _refuse_old_form)
+
     def __init__(self, spec: DataSpec) -> None:
+        if hasattr(self, "__post_init__"):
+            _refuse_old_form(self)
         self.spec = spec
         self.problems: list[str] = []  # append, so that all are listed in one pass
         self.notes: list[str] = []  # what stops no run, but the user should know
