@@ -4,6 +4,8 @@ A false winner is a significant difference that is not there. It is counted with
 `equivalent` cannot hide one.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import special, stats
 
@@ -114,12 +116,15 @@ def main_effects(noise, shifts, seeds, patients, folds, studies, seed=0):
 
 
 def classes(noise, shifts, seeds, patients, folds, studies, seed=0, count=8):
-    """Two variants. The classes are independent, which is the hardest case for the correction."""
+    """Two variants. Classes vary independently, the hardest case, but a run collapses in all."""
     rng, found = np.random.default_rng(seed), []
+    sound = replace(noise, collapse_rate=0)
+    failures = rng.random((2, studies, seeds, folds)) < noise.collapse_rate
     for _ in range(count):
-        baseline, variant = draw_logits(rng, noise, studies, 2, seeds, patients, folds)
+        logits = draw_logits(rng, sound, studies, 2, seeds, patients, folds)
+        baseline, variant = logits - 20 * failures[..., np.arange(patients) % folds]
         scores = (special.expit(one).astype(float) for one in (variant + shifts[0], baseline))
-        found.append(estimate(*scores, np.arange(patients)))
+        found.append(estimate(*scores, np.arange(patients)).for_far_tails())
     uncorrected = np.any([judge(stack([one]), 0).p < ALPHA for one in found], axis=0)
     return {"false winner": _any_winner(stack(found)), "naive": uncorrected.mean()}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from segexp.statistics.doubt import Tuning, doubt_at_any_rate, doubt_at_the_winners_rate
+from segexp.statistics.doubt import Tuning, doubt_that_qualifies, doubt_that_withholds
 from segexp.statistics.estimates import ALPHA, estimate, stack
 from segexp.statistics.judgement import judge
 from segexp.statistics.tuning import RUNG, TUNING_SEEDS, best_factor, factors_to_try
@@ -15,6 +15,8 @@ from simulation.scores import draw_logits
 RUNGS = np.arange(-3, 4)  # the rate is the shared one times RUNG to this power
 TUNING_NOISE = 1.5  # short runs vary more
 RATE_BY_PATIENT = 0.05  # of the logit: a rate suits some patients, in tuning and afterwards
+
+_COLLAPSED = 0.01
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,16 @@ def tuning(noise, shifts, curve, patients, folds, studies, seed=0):
         return stack([estimate(*sides, np.arange(patients))])
 
     def winners(found, doubt=lambda loser, winner: 0):
-        pairs = zip(*tunings, found.difference[:, 0] > 0, strict=True)
-        doubts = [[doubt(*((a, b) if wins else (b, a)))] for a, b, wins in pairs]
-        return np.mean(judge(found, 0, doubt=np.array(doubts)).p < ALPHA)
+        return np.mean(judge(found, 0, doubt=_doubts(doubt, tunings, found)).p < ALPHA)
 
     few, many = compared(chosen, 3), compared(chosen, 10)
     return {
-        "winner, 3 seeds": winners(few, doubt_at_the_winners_rate),
-        "winner, 10 seeds": winners(many, doubt_at_the_winners_rate),
-        "unqualified winner": max(winners(one, doubt_at_any_rate) for one in (few, many)),
+        "winner, 3 seeds": winners(few, doubt_that_withholds),
+        "winner, 10 seeds": winners(many, doubt_that_withholds),
+        "unqualified winner": max(winners(one, doubt_that_qualifies) for one in (few, many)),
         "naive, trusting the tuning": winners(many),
         "naive, at the shared rate": winners(compared(np.full_like(chosen, _rung(1)), 10)),
-        "power at 0.02": winners(compared(chosen, 10, 0.02), doubt_at_the_winners_rate),
+        "power at 0.02": winners(compared(chosen, 10, 0.02), doubt_that_withholds),
     }
 
 
@@ -93,17 +93,27 @@ def best_against_best(noise, shifts, curve, patients, folds, studies, seed=0):
     rng, rungs = np.random.default_rng(seed), np.arange(-2, 3) / 2
     logits = draw_logits(rng, noise, studies, 2, 3 * len(rungs), patients, folds)
     logits[1] += shifts[0]
-    best = []
-    for side in (1, 0):
+    best, tunings = [], []
+    for side in (0, 1):
         penalty = curve.fall * (rungs - curve.best[side]) ** 2
         by_rate = logits[side].reshape(studies, len(rungs), 3, patients)
         dice = special.expit(by_rate - penalty[:, None, None])
-        best.append(dice[np.arange(studies), dice.mean(axis=(2, 3)).argmax(axis=1)])
-    found = stack([estimate(*best, np.arange(patients))])
+        chosen = dice.mean(axis=(2, 3)).argmax(axis=1)
+        best.append(dice[np.arange(studies), chosen])
+        finished = np.ma.masked_less(dice, _COLLAPSED).mean(axis=(2, 3))[..., None].tolist()
+        ladders = (dict(enumerate(means)) for means in finished)
+        tunings.append(list(map(Tuning, ladders, chosen, [True] * studies)))
+    found = stack([estimate(best[1], best[0], np.arange(patients))])
+    doubts = _doubts(doubt_that_withholds, tunings, found)
     return {
-        "false winner": np.mean(judge(found, 0, tries=len(rungs)).p < ALPHA),
+        "false winner": np.mean(judge(found, 0, tries=len(rungs), doubt=doubts).p < ALPHA),
         "naive": np.mean(judge(found, 0).p < ALPHA),
     }
+
+
+def _doubts(doubt, tunings, found):
+    pairs = zip(*tunings, found.difference[:, 0] > 0, strict=True)
+    return np.array([[doubt(a, b) if b_wins else doubt(b, a)] for a, b, b_wins in pairs])
 
 
 def _rung(factor):
@@ -117,5 +127,5 @@ def _climb(dice, diverges):
         for factor in factors:
             rung = _rung(factor)
             runs = dice[rung, : len(TUNING_SEEDS)].tolist()
-            ladder[factor] = [None if diverges[rung] or one < 0.01 else one for one in runs]
+            ladder[factor] = [None if diverges[rung] or one < _COLLAPSED else one for one in runs]
     return ladder

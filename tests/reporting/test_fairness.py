@@ -129,6 +129,15 @@ def test_crossed_with_rates_best_meets_best(study):
     assert row.p == pytest.approx(3 * plain.verdicts["p"].item())
 
 
+def test_a_best_rate_lost_to_one_collapse_makes_no_loser(study):
+    variants = crossed(lambda _, rate: -0.05 * (rate == 1), skip=["a", "b"], **{"optim.lr": [1, 2]})
+    variants["skip=b,optim.lr=2"].outcomes = {0: "collapsed"}
+    study.sweep(variants)
+    [row] = examined(study).verdicts.itertuples()
+    assert (row.verdict, row.difference) == ("inconclusive", pytest.approx(-0.05, abs=0.003))
+    assert "some runs failed" in row.note
+
+
 def test_the_page_of_a_study_over_rates_budgets_and_post_processing(study):
     variants = crossed(lambda skip, rate: -0.02 * rate, skip=["a", "b"], **{"optim.lr": [1, 2]})
     study.sweep(

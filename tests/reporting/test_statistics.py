@@ -175,7 +175,7 @@ def test_the_luck_of_tuning_makes_no_winner(simulation):
     rates = simulation.rates.tuning(*noise_of(simulation, "typical"), curve, 20, 1, 400)
     assert rates["naive, trusting the tuning"] > 0.2
     assert rates["winner, 10 seeds"] < 0.06
-    assert rates["power at 0.02"] > 0.6
+    assert rates["power at 0.02"] > 0.5
 
 
 @pytest.mark.parametrize("design", ["main_effects", "classes"])
@@ -242,12 +242,13 @@ def test_main_effects_and_interactions_agree_with_statsmodels():
         ):
             assert ours.estimate.difference == pytest.approx(fit.params[term])
             ratios.append(ours.estimate.seed_variance / fit.bse[term] ** 2)
-    assert np.mean(ratios) == pytest.approx(1, abs=0.15)
+    assert 1 <= np.mean(ratios) < 1.3
 
-    # A seed is one replicate of a level, as in a split plot; then the errors agree exactly.
+    # The error is the larger of least squares' and a split plot's, with a seed as the plot.
     replicates = runs.groupby(["b", "seed"], as_index=False)["dice"].mean()
-    split_plot = ols("dice ~ b", replicates).fit()
-    assert main["b", "q"].estimate.standard_error == pytest.approx(split_plot.bse["b[T.q]"])
+    split_plot = ols("dice ~ b", replicates).fit().bse["b[T.q]"]
+    least_squares = ols("dice ~ C(a, Sum) * b", runs).fit().bse["b[T.q]"]
+    assert main["b", "q"].estimate.standard_error == pytest.approx(max(split_plot, least_squares))
 
 
 def test_a_lone_run_gets_an_interval_over_patients_only_when_asked():

@@ -1,4 +1,4 @@
-"""How much of a gap between two tuned variants the luck of their tuning could explain.
+"""How much of a gap between two variants the luck in choosing their rates could explain.
 
 Tuning is short and noisy, so it often gives two equally good variants different rates, or leaves
 one beside its best. The gap that follows survives any number of seeds, and is about the rates.
@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
-from segexp.statistics.tuning import Ladder, mean_dice
+from segexp.statistics.tuning import Ladder
 
-_STANDARD_ERRORS = 2
 _LEAST_ERROR = 0.004  # of Dice: seeds can agree by chance, and a rate may suit the few patients
 
 
@@ -19,33 +18,45 @@ _LEAST_ERROR = 0.004  # of Dice: seeds can agree by chance, and a rate may suit 
 class Tuning:
     ladder: Ladder  # by rate
     rate: float
+    is_swept: bool = False  # the ladder is of the study's own runs, whose noise p allows for
 
 
-def doubt_at_the_winners_rate(loser: Tuning, winner: Tuning) -> float:
-    """The most Dice that the loser might gain there."""
+def doubt_that_withholds(loser: Tuning, winner: Tuning) -> float:
+    """The most Dice that the loser might gain at the winner's rate, or if swept at any."""
+    if loser.is_swept:
+        return _most_gain(loser, loser.ladder, allowance=0)
     # A ladder ends where its rates get worse, so its last rung stands for those beyond.
     nearest = min(loser.ladder, key=lambda rate: abs(math.log(rate / winner.rate)))
-    return _most_gain(loser, winner, [nearest])
+    # Three errors, because a rate that was chosen by luck was also measured too high.
+    return _most_gain(loser, [nearest], allowance=3 * _error(loser, winner))
 
 
-def doubt_at_any_rate(loser: Tuning, winner: Tuning) -> float:
+def doubt_that_qualifies(loser: Tuning, winner: Tuning) -> float:
     """The most Dice that the loser might gain at any rate of its ladder."""
-    return _most_gain(loser, winner, loser.ladder)
+    allowance = 0 if loser.is_swept else 2 * _error(loser, winner)
+    return max(_most_gain(loser, loser.ladder, allowance), doubt_that_withholds(loser, winner))
 
 
-def _most_gain(loser: Tuning, winner: Tuning, rates: Iterable[float]) -> float:
-    error = max(math.sqrt(2 * _variance_of_a_mean(loser.ladder, winner.ladder)), _LEAST_ERROR)
-    others = [mean_dice(loser.ladder[rate]) for rate in rates if rate != loser.rate]
-    best = max(others, default=-math.inf) + _STANDARD_ERRORS * error
-    return max(best - mean_dice(loser.ladder[loser.rate]), 0.0)
+def _most_gain(tuning: Tuning, rates: Iterable[float], allowance: float) -> float:
+    """A rate counts at its surviving runs' mean, since a run may fail by chance."""
+    means = {rate: fmean(dice or [0]) for rate, dice in _survivors(tuning).items()}
+    best = max((means[rate] for rate in rates if rate != tuning.rate), default=-math.inf)
+    return max(best + allowance - means[tuning.rate], 0.0)
 
 
-def _variance_of_a_mean(*ladders: Ladder) -> float:
-    """Pooled over the rungs at which no run failed."""
-    variances = []
-    for runs in (runs for ladder in ladders for runs in ladder.values()):
-        dice = [one for one in runs if one is not None]
-        if len(dice) == len(runs) > 1:
-            squares = sum((one - fmean(dice)) ** 2 for one in dice)
-            variances.append(squares / (len(dice) - 1) / len(dice))
-    return fmean(variances) if variances else 0.0
+def _error(loser: Tuning, winner: Tuning) -> float:
+    """Of the difference between two of the loser's rungs, whose runs may be the noisier."""
+    own, other = (
+        [
+            sum((one - fmean(dice)) ** 2 for one in dice) / (len(dice) - 1) / len(dice)
+            for dice in _survivors(tuning).values()
+            if len(dice) > 1
+        ]
+        for tuning in (loser, winner)
+    )
+    variance = max(fmean(own or [0]), fmean(own + other or [0]))
+    return max(math.sqrt(2 * variance), _LEAST_ERROR)
+
+
+def _survivors(tuning: Tuning) -> dict[float, list[float]]:
+    return {rate: [d for d in runs if d is not None] for rate, runs in tuning.ladder.items()}

@@ -71,6 +71,13 @@ class Estimate:
         projected = self.with_twice_the_seeds().detectable(comparisons)
         return ~(projected > _WORTHWHILE_GAIN * self.detectable(comparisons))
 
+    def for_far_tails(self) -> Self:
+        """With one degree of freedom less for the seeds, though not fewer than two.
+
+        Welch's rule is bold at the small p-values that a family of many classes asks for.
+        """
+        return replace(self, seed_df=np.maximum(self.seed_df - 1, np.minimum(self.seed_df, 2)))
+
     def doubled(self) -> Self:
         """The estimate of twice this difference."""
         return replace(
@@ -142,7 +149,13 @@ def estimate_between(
 ) -> Estimate:
     """The mean of some variants minus the mean of as many others.
 
-    Variants that share a seed may share its luck, so a side's are one replicate, as folds are.
+    Variants that share a seed may share its luck, so a side's are one replicate, as folds are. But
+    a few failed runs can even out over seeds, so the seed part is at least that of runs apart.
     """
     sides = [np.stack(side, axis=-1).reshape(*side[0].shape[:-1], -1) for side in (plus, minus)]
-    return estimate(sides[0], sides[1], np.repeat(patients, len(plus)))
+    found = estimate(sides[0], sides[1], np.repeat(patients, len(plus)))
+    if len(plus) == 1:
+        return found
+    apart = [estimate(a, b, patients).seed_variance for a, b in zip(plus, minus, strict=True)]
+    least = np.mean(apart, axis=0) / len(plus)
+    return replace(found, seed_variance=np.maximum(found.seed_variance, least))

@@ -9,7 +9,6 @@ from segexp.reporting.verdicts.baseline import Question, Row
 from segexp.reporting.verdicts.budgets import FASTER, SLOWER, Budgets
 from segexp.reporting.verdicts.datasets import RULE
 from segexp.reporting.verdicts.findings import Findings
-from segexp.reporting.verdicts.rates import tunings
 
 _FOREST = "Differences from the baseline, with 95% intervals. The grey band is the margin."
 
@@ -42,7 +41,7 @@ def add_effects(page: SavingPage, findings: Findings) -> None:
         "interaction is how much the second choice changes the first one's effect; where two "
         "interact, read the variants' own verdicts. The rows are corrected as one family."
     )
-    if tunings(findings.scores):
+    if question.tunings:
         caption += " An effect that the variants' different rates could explain is inconclusive."
     page.section("Effects")
     page.saved_table("effects", Table(caption, rows, records, ("Verdict",)), "Verdict")

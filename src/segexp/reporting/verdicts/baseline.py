@@ -1,7 +1,7 @@
 """Each variant against the baseline: overall, without failed runs, and class by class."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -9,9 +9,9 @@ import pandas as pd
 from segexp.reporting.outcomes import FAILURES
 from segexp.reporting.scores import DICE, EXTERNAL, Metric, Scores
 from segexp.reporting.table import BLANK, number
-from segexp.reporting.verdicts.rates import Doubt, tunings, with_doubt, within_doubt
+from segexp.reporting.verdicts.rates import Doubt, with_doubt, within_doubt
 from segexp.statistics.contrasts import Contrast, ScoreArray, judge_contrasts
-from segexp.statistics.doubt import doubt_at_any_rate, doubt_at_the_winners_rate
+from segexp.statistics.doubt import Tuning, doubt_that_qualifies, doubt_that_withholds
 from segexp.statistics.estimates import ALPHA
 from segexp.statistics.judgement import NO_VERDICT
 
@@ -31,6 +31,7 @@ class Question:
     metric: Metric
     margin: float
     tries: int = 1  # the learning rates of which each variant is the best
+    tunings: Mapping[str, Tuning] = field(default_factory=dict)  # by variant, if rates were chosen
 
     def contrasts(self, scores: Scores, values: pd.DataFrame) -> dict[str, Contrast]:
         """`values` has a row for each run and patient."""
@@ -68,7 +69,7 @@ def against_baseline(scores: Scores, question: Question) -> pd.DataFrame:
     contrasts = question.contrasts(scores, scores.by_patient(question.metric).values())
     frame = question.judge(contrasts)
     frame["rate_may_explain"] = False
-    if tunings(scores):
+    if question.tunings:
         frame = _allowing_for_tuning(frame, scores, question)
     # Two networks that predict nothing are alike, which says nothing of what the study varies.
     idle = frame["variant"].isin(idle_pairs(scores, question.baseline)) & frame["p"].notna()
@@ -95,7 +96,7 @@ def by_class(scores: Scores, question: Question, verdicts: pd.DataFrame) -> pd.D
     ]
     patients, idle = scores.by_patient(question.metric), idle_pairs(scores, question.baseline)
     contrasts = {
-        (variant, name): contrast
+        (variant, name): replace(contrast, estimate=contrast.estimate.for_far_tails())
         for name in scores.classes
         for variant, contrast in question.contrasts(scores, patients.values(name)).items()
         if contrast.patients and variant not in idle
@@ -116,19 +117,18 @@ def idle_pairs(scores: Scores, baseline: str) -> set[str]:
 
 def _allowing_for_tuning(frame: pd.DataFrame, scores: Scores, question: Question) -> pd.DataFrame:
     """No winner where the two rates could explain the gap, and a flag where another could."""
-    tuned = tunings(scores)
     in_dice = question.contrasts(scores, scores.by_patient(DICE).values())
 
     def could_explain(doubt: Doubt) -> pd.Series:
         doubted = {
-            name: with_doubt(contrast, tuned, [(name, question.baseline)], doubt=doubt)
+            name: with_doubt(contrast, question.tunings, [(name, question.baseline)], doubt=doubt)
             for name, contrast in in_dice.items()
         }
         return frame["verdict"].isin(WINS) & within_doubt(doubted)
 
-    withheld = could_explain(doubt_at_the_winners_rate)
+    withheld = could_explain(doubt_that_withholds)
     verdicts = frame["verdict"].mask(withheld, "inconclusive")
-    return frame.assign(verdict=verdicts, rate_may_explain=could_explain(doubt_at_any_rate))
+    return frame.assign(verdict=verdicts, rate_may_explain=could_explain(doubt_that_qualifies))
 
 
 def _note(row: Row, scores: Scores, question: Question) -> str:
@@ -146,7 +146,9 @@ def _note(row: Row, scores: Scores, question: Question) -> str:
         notes.append(f"The interval leaves out the training noise of {' and '.join(lone)}")
     if row["verdict"] == "equivalent" and row["p"] < ALPHA:
         notes.append("A real difference, but within the margin")
-    if row["rate_may_explain"]:
+    if row["rate_may_explain"] and question.tries > 1:
+        notes.append("A rate at which some runs failed could close the gap")
+    elif row["rate_may_explain"]:
         cause = (
             "Their different rates" if row["verdict"] == "inconclusive" else "The choice of rate"
         )

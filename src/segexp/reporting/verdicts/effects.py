@@ -1,11 +1,13 @@
 """Main effects and interactions, where a study's axes are crossed."""
 
+from dataclasses import replace
+
 import pandas as pd
 
-from segexp.reporting.scores import DICE, EXTERNAL, Metric, Scores
+from segexp.reporting.scores import DICE, EXTERNAL, Scores
 from segexp.reporting.verdicts.baseline import WINS, Question, idle_pairs
 from segexp.reporting.verdicts.display import DisplayNames
-from segexp.reporting.verdicts.rates import tunings, with_doubt, within_doubt
+from segexp.reporting.verdicts.rates import with_doubt, within_doubt
 from segexp.statistics.contrasts import Contrast, ScoreArray
 from segexp.statistics.designs import Factorial
 
@@ -22,13 +24,13 @@ def effects(scores: Scores, question: Question, names: DisplayNames) -> pd.DataF
     if not design.is_crossed:
         return pd.DataFrame()
 
-    contrasts = _contrasts(design, scores, question.metric, names)
+    contrasts = _contrasts(design, scores, question, names)
     frame = question.judge(contrasts).drop(columns=["variant", "mean", "baseline_mean"])
     frame.insert(0, "effect", [effect for effect, _ in contrasts])
     frame.insert(1, "kind", [kind for _, kind in contrasts])
-    if tunings(scores):
+    if question.tunings:
         withheld = frame["verdict"].isin(WINS) & within_doubt(
-            _contrasts(design, scores, DICE, names)
+            _contrasts(design, scores, replace(question, metric=DICE), names)
         )
         frame.loc[withheld, "verdict"] = "inconclusive"
     crossing = frame["kind"] == "interaction"
@@ -37,10 +39,10 @@ def effects(scores: Scores, question: Question, names: DisplayNames) -> pd.DataF
 
 
 def _contrasts(
-    design: Factorial, scores: Scores, metric: Metric, names: DisplayNames
+    design: Factorial, scores: Scores, question: Question, names: DisplayNames
 ) -> dict[tuple[str, str], Contrast]:
-    array = ScoreArray(scores.by_patient(metric).values())
-    tuned = tunings(scores) if metric == DICE else {}
+    array = ScoreArray(scores.by_patient(question.metric).values())
+    tuned = question.tunings if question.metric == DICE else {}
     contrasts = {}
     for choice, pairs in design.main_effects():
         effect = array.contrast(*zip(*pairs, strict=True))

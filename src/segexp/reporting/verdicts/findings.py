@@ -13,7 +13,13 @@ from segexp.reporting.verdicts.baseline import Question, Row
 from segexp.reporting.verdicts.budgets import Budgets, across_budgets, still_rising
 from segexp.reporting.verdicts.display import DisplayNames
 from segexp.reporting.verdicts.effects import effects
-from segexp.reporting.verdicts.rates import Ladder, at_best_rates, ladders
+from segexp.reporting.verdicts.rates import (
+    Ladder,
+    at_best_rates,
+    ladders,
+    recorded_tunings,
+    swept_tunings,
+)
 from segexp.reporting.verdicts.recipe import Recipe
 from segexp.specs.report import ReportSpec
 
@@ -106,7 +112,9 @@ def examine(scores: Scores, spec: ReportSpec, names: DisplayNames | None = None)
         raise unknown_name("baseline", baseline, known)
 
     tries = max((len(ladder.rates) for ladder in found.values()), default=1)
-    question = Question(known[baseline], metric, margin, tries)
+    tunings = swept_tunings(scores, found) if found else recorded_tunings(scores)
+    tunings = {shown[name]: tuning for name, tuning in tunings.items()}
+    question = Question(known[baseline], metric, margin, tries, tunings)
     compared = names.applied(compared)
     found = {shown[name]: ladder for name, ladder in found.items()}
     return Findings(compared, names.applied(scores) if found else compared, found, question, names)

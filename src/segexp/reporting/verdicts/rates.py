@@ -12,7 +12,7 @@ from segexp.reporting.scores import DICE, EXTERNAL, Scores
 from segexp.specs.naming import variant_name
 from segexp.statistics.contrasts import Contrast, judge_contrasts
 from segexp.statistics.designs import Pairs
-from segexp.statistics.doubt import Tuning, doubt_at_the_winners_rate
+from segexp.statistics.doubt import Tuning, doubt_that_withholds
 from segexp.statistics.estimates import ALPHA
 
 RATE_AXES = ("optim.lr", "optim.lr_factor")
@@ -61,7 +61,21 @@ def at_best_rates(scores: Scores, found: dict[str, Ladder]) -> Scores:
     return replace(best, variants=variants)
 
 
-def tunings(scores: Scores) -> dict[str, Tuning]:
+def swept_tunings(scores: Scores, found: dict[str, Ladder]) -> dict[str, Tuning]:
+    """`scores` have every rate. Each rung holds the mean of its finished runs."""
+    finished = scores.run_means(DICE).where(scores.runs["status"] == "finished")
+    dice = scores.over_seeds(finished)["mean"].dropna()
+    return {
+        name: Tuning(
+            {rate: [dice.get(variant)] for variant, rate in ladder.rates.items()},
+            ladder.rates[ladder.best],
+            is_swept=True,
+        )
+        for name, ladder in found.items()
+    }
+
+
+def recorded_tunings(scores: Scores) -> dict[str, Tuning]:
     """By variant. Empty unless the study tuned the rates."""
     tuned = scores.study.record.tuning if scores.study.record else {}
     runs = dict(zip(scores.trained["variant"], scores.trained["run"], strict=True))
@@ -74,7 +88,7 @@ def with_doubt(
     tuned: Mapping[Any, Tuning],
     pairs: Pairs,
     minus_pairs: Pairs | None = None,
-    doubt: Doubt = doubt_at_the_winners_rate,
+    doubt: Doubt = doubt_that_withholds,
 ) -> Contrast:
     """For a contrast in Dice: the mean difference within `pairs`, less that in `minus_pairs`."""
     total = 0.0
