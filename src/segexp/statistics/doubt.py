@@ -24,38 +24,39 @@ class Tuning:
 def doubt_that_withholds(loser: Tuning, winner: Tuning) -> float:
     """The most Dice that the loser might gain at the winner's rate, or if swept at any."""
     if loser.is_swept:
-        return _most_gain(loser, loser.ladder, allowance=0)
+        return _most_gain(loser, winner, loser.ladder, errors=0)
     # A ladder ends where its rates get worse, so its last rung stands for those beyond.
     nearest = min(loser.ladder, key=lambda rate: abs(math.log(rate / winner.rate)))
     # Three errors, because a rate that was chosen by luck was also measured too high.
-    return _most_gain(loser, [nearest], allowance=3 * _error(loser, winner))
+    return _most_gain(loser, winner, [nearest], errors=3)
 
 
 def doubt_that_qualifies(loser: Tuning, winner: Tuning) -> float:
     """The most Dice that the loser might gain at any rate of its ladder."""
-    allowance = 0 if loser.is_swept else 2 * _error(loser, winner)
-    return max(_most_gain(loser, loser.ladder, allowance), doubt_that_withholds(loser, winner))
+    anywhere = _most_gain(loser, winner, loser.ladder, errors=0 if loser.is_swept else 2)
+    return max(anywhere, doubt_that_withholds(loser, winner))
 
 
-def _most_gain(tuning: Tuning, rates: Iterable[float], allowance: float) -> float:
+def _most_gain(loser: Tuning, winner: Tuning, rates: Iterable[float], errors: float) -> float:
     """A rate counts at its surviving runs' mean, since a run may fail by chance."""
-    means = {rate: fmean(dice or [0]) for rate, dice in _survivors(tuning).items()}
-    best = max((means[rate] for rate in rates if rate != tuning.rate), default=-math.inf)
-    return max(best + allowance - means[tuning.rate], 0.0)
+    dice = _survivors(loser)
+    pooled = _variance([*dice.values(), *_survivors(winner).values()])
+    own, gains = dice[loser.rate], [0.0]
+    for other in (dice[rate] for rate in rates if rate != loser.rate):
+        # Two rungs are too few to trust, unless they are noisier than the rest.
+        error = max(math.sqrt(2 * max(_variance([own, other]), pooled)), _LEAST_ERROR)
+        gains.append(fmean(other or [0]) - fmean(own or [0]) + errors * error)
+    return max(gains)
 
 
-def _error(loser: Tuning, winner: Tuning) -> float:
-    """Of the difference between two of the loser's rungs, whose runs may be the noisier."""
-    own, other = (
-        [
-            sum((one - fmean(dice)) ** 2 for one in dice) / (len(dice) - 1) / len(dice)
-            for dice in _survivors(tuning).values()
-            if len(dice) > 1
-        ]
-        for tuning in (loser, winner)
-    )
-    variance = max(fmean(own or [0]), fmean(own + other or [0]))
-    return max(math.sqrt(2 * variance), _LEAST_ERROR)
+def _variance(rungs: Iterable[list[float]]) -> float:
+    """Of a rung's mean, averaged over those with several runs."""
+    variances = [
+        sum((one - fmean(dice)) ** 2 for one in dice) / (len(dice) - 1) / len(dice)
+        for dice in rungs
+        if len(dice) > 1
+    ]
+    return fmean(variances or [0])
 
 
 def _survivors(tuning: Tuning) -> dict[float, list[float]]:
