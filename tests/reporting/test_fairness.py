@@ -9,6 +9,7 @@ from scipy import stats
 from segexp import UserError
 from segexp.records.formats import TunedRate
 from segexp.reporting.paper.methods import methods
+from segexp.reporting.paper.results import main_caption
 from segexp.reporting.report import write_report
 from segexp.reporting.sections.answer import finding, joint_finding, scope
 from segexp.reporting.sections.caveats import caveats
@@ -46,6 +47,7 @@ def test_a_closing_gap_reads_learns_more_slowly(study):
     assert "slow learns more slowly: it is worse by 0.0" in finding(found)
     assert "caught_up learns more slowly (further behind at 25% of the budget)" in finding(found)
     assert "3 seeds a variant and 1,000 steps" in scope(found)
+    assert "The gap of slow closes as the budget grows." in main_caption([found])
 
 
 @pytest.mark.parametrize(("rise_steps", "is_said"), [(150, False), (600, True)])

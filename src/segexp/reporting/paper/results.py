@@ -1,12 +1,13 @@
 """The main table: a row for each variant, with its scores, its size and its verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
 from segexp.reporting.scores import DICE, EXTERNAL, Metric, Scores
-from segexp.reporting.table import BLANK, Table, listed, number
+from segexp.reporting.table import BLANK, Table, listed, number, quoted
+from segexp.reporting.verdicts.budgets import FASTER, SLOWER
 from segexp.reporting.verdicts.findings import Findings
 from segexp.statistics.contrasts import ScoreArray
 
@@ -66,7 +67,19 @@ def main_caption(studies: Sequence[Findings]) -> str:
         )
     if any(_lone_externals(one.scores) for one in studies):
         caption += " † One run of another tool: the interval leaves out its training noise."
+    for one in studies:
+        where = f" on {one.scores.dataset}" * (len(studies) > 1)
+        caption += "".join(f" {remark}{where}." for remark in _remarks(one))
     return caption
+
+
+def _remarks(findings: Findings) -> Iterator[str]:
+    """What a mark alone would overstate."""
+    for name, trend in findings.budgets.trends.items() if findings.budgets else ():
+        if trend in (SLOWER, FASTER):
+            yield f"The gap of {quoted(name)} closes as the budget grows"
+    for name in findings.verdicts["variant"][findings.verdicts["rate_may_explain"]]:
+        yield f"The choice of learning rate could explain the gap of {quoted(name)}"
 
 
 def _means(
