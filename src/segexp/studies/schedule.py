@@ -223,7 +223,7 @@ class Schedule:
         self, earlier: Earlier, jobs: Mapping[Slot, Job], cells: Mapping[str, Cell], *, adds: bool
     ) -> StudyRecord:
         record = study_record(self.grid, earlier, jobs, cells, self.command, adds=adds)
-        record.max_seeds = self.max_seeds
+        record.max_seeds = self.max_seeds or (earlier.record.max_seeds if adds else None)
         if self.is_tuned:
             record.tuning = {name: self._rate(cells[name]) for name in record.variants}
             record.tuning_protocol = describe_tuning(self._tuning_fold)
