@@ -148,7 +148,7 @@ def _references_of_matches(scans: Sequence[Scan]) -> dict[str, Path]:
     folders: dict[Path, dict[str, str]] = defaultdict(dict)
     for scan in scans:
         folders[scan.folder][volume_name(scan.files[0]) or scan.name] = scan.name
-    references = {}
+    references: dict[str, Path] = {}
     for folder, matches in folders.items():
         renamed = [Scan(name, (), folder) for name in matches]
         references |= {matches[n]: path for n, path in find_references(renamed, folder).items()}

@@ -138,7 +138,9 @@ def _pages(path: Path, picture: Image.Image) -> Iterator[Image.Image]:
         picture.seek(index)
         if picture.size != size:
             raise ValueError("its pages differ in size")
-        is_deep = picture.mode in ("RGB", "RGBA") and _DEEP.search(str(picture.tile))
+        is_deep = picture.mode in ("RGB", "RGBA") and _DEEP.search(
+            str(getattr(picture, "tile", ""))
+        )
         picture.load()
         if is_deep and np.asarray(picture)[..., :3].max() < _LEAST_DEEP_LEVELS:
             raise UserError(
