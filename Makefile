@@ -19,7 +19,7 @@ lint: $(VENV)/.installed-dev
 
 # A short test with each dependency at the lowest version that pyproject.toml allows.
 lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -q --disable-warnings tests/release/test_every_library.py tests/release/test_format1.py
+	$(LOWEST)/bin/pytest -q --disable-warnings tests/release/test_every_library.py tests/release/test_stored_formats.py
 
 # make bench ACDC=FOLDER [NNUNET=ITS_ENVIRONMENT]
 bench: $(VENV)/.installed
