@@ -46,7 +46,9 @@ class ScoreArray:
         scored = np.zeros(values.shape, bool)
         scored[variants, seeds, columns] = frame.get("scored", True)
         self._values = dict(zip(names, values, strict=True))
-        self._scored = {name: runs.any(axis=0) for name, runs in zip(names, scored, strict=True)}
+        self._scored: dict[Hashable, np.ndarray] = {
+            name: runs.any(axis=0) for name, runs in zip(names, scored, strict=True)
+        }
 
     def mean(self, variant: Hashable) -> float:
         """Over patients, with seeds averaged. NaN if none of its runs had anything to score."""
@@ -73,7 +75,7 @@ class ScoreArray:
             return Contrast(Estimate.without_variance(np.nan))
 
         _, patients = np.unique(self._patients[columns], return_inverse=True)
-        scored = np.any([self._scored[name][columns] for name in names], axis=0)
+        scored = np.sum([self._scored[name][columns] for name in names], axis=0) > 0
         scored_patients = len(np.unique(patients[scored]))
         ours, theirs = ([self._values[name][:, columns] for name in side] for side in (plus, minus))
         mean, baseline_mean = _mean(ours, patients), _mean(theirs, patients)

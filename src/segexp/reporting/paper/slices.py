@@ -146,9 +146,9 @@ def _draw_row(
             tile = overlay(case.image[view], coloured[view], _TILE_PIXELS)
             axes.imshow(ImageOps.pad(tile, (_TILE_PIXELS, _TILE_PIXELS)), interpolation="none")
         if labels is not None and variant and not np.isnan(case.dice[variant]):
-            style = {"color": "white", "size": 6.5, "ha": "right", "transform": axes.transAxes}
             box = {"facecolor": "black", "alpha": 0.6, "pad": 1, "linewidth": 0}
-            axes.text(0.97, 0.04, f"{case.dice[variant]:.3f}", bbox=box, **style)
+            text = axes.text(0.97, 0.04, f"{case.dice[variant]:.3f}", transform=axes.transAxes)
+            text.set(color="white", size=6.5, ha="right", bbox=box)
 
 
 def _first_runs(scores: Scores, variants: Sequence[str]) -> dict[str, dict[str, Run]]:
