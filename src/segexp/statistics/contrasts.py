@@ -46,7 +46,7 @@ class ScoreArray:
         scored = np.zeros(values.shape, bool)
         scored[variants, seeds, columns] = frame.get("scored", True)
         self._values = dict(zip(names, values, strict=True))
-        self._scored: dict[Hashable, np.ndarray] = {
+        self._scored: dict[Hashable, Any] = {
             name: runs.any(axis=0) for name, runs in zip(names, scored, strict=True)
         }
 
