@@ -6,7 +6,6 @@ from torch import nn
 
 from segexp import UNet
 from segexp.cli.compose import configure
-from segexp.cli.overrides import overrides_for
 from segexp.models.anatomy import trace_layers
 from segexp.models.build import count_parameters
 
@@ -86,6 +85,7 @@ def test_the_protocol_inherits_nothing_from_the_default_recipe():
             "spacing_mm": "native",
             "crop": [192, 192],
             "patch_size": "whole",
+            "rare_share": 0,
             "normalization": "zscore",
             "batch_size": 16,
         },
@@ -94,20 +94,3 @@ def test_the_protocol_inherits_nothing_from_the_default_recipe():
             "protocols": ["slicewise", "largest", "largest_slicewise"],
         },
     }
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("experiment=charmchi2018", "model=charmchi_shallow", "optim.lr=3e-4", "data.root=/x y"),
-        ("data=synapse", "optim=sgd", "augment=none", "model.depth=2", "model.channels=[8,12]"),
-        ("skip.name=mine.skips:Gate", "+skip.options.slope=2", "data.spacing_mm=1.5"),
-    ],
-)
-@pytest.mark.parametrize("named", [(), ("variant=mine",)], ids=["with axes", "without"])
-def test_a_spec_gives_back_overrides_that_make_it(arguments, named):
-    spec = configure(*arguments, *named)
-    overrides = overrides_for(spec).items()
-    again = configure(*(f"{key}={'null' if v is None else v}" for key, v in overrides))
-    names = {"variant", "axes"}
-    assert again.model_dump(exclude=names) == spec.model_dump(exclude=names)

@@ -7,7 +7,7 @@ import pytest
 
 from segexp.__main__ import VERBS, main
 from segexp.cli.compose import configure
-from segexp.cli.verb import load_env
+from segexp.cli.verb import env_file
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -36,7 +36,7 @@ def test_help_shows_options_and_two_examples_without_loading_torch(verb):
         ("train TINY model.depth=8", "Lower model.depth"),
         (
             "train TINY model=resnet50_unet model.depth=5 model.encoder=inception_v3",
-            "blank 48 x 48",
+            "fails on a 48 x 48 patch",
         ),
         ("report", "'study' is required"),
         ("report study=nowhere", "nowhere"),
@@ -95,5 +95,5 @@ def test_a_closed_pipe_is_not_an_error():
 def test_env_files_as_people_save_them(content, tmp_path, monkeypatch):
     monkeypatch.setattr("os.environ", {})
     (tmp_path / ".env").write_bytes(content)
-    load_env()
-    assert configure("data=acdc").data.root == "my data"
+    with env_file():
+        assert configure("data=acdc").data.root == "my data"

@@ -52,7 +52,7 @@ def test_ignored_voxels_are_neither_learned_nor_scored(tmp_path, ignore, where, 
     run = train_on(root, steps=100)
     scores = run.read_summary().scores["val"]
     assert list(scores.per_class) == ["organ"]
-    assert scores.mean_dice > 0.95
+    assert scores.mean_dice > 0.9  # few voxels are annotated: seeds give 0.94 to 0.99
     assert np.sum(scores.pixel.confusion) == np.sum(unannotated(ignore, where)[0][1] != ignore)
     assert predict.main([f"run={run.path}", f"input={root / 'images'}", "output=out"]) == 0
     pred = np.asarray(nib.load("out/c0.nii.gz").dataobj)

@@ -22,6 +22,7 @@ SNAPSHOT = {
         "train_patients": 12,
         "resize": [112, 112],
         "patch_size": "whole",
+        "rare_share": 0,
         "repeat_channels": 3,
         "batch_size": 24,
     },

@@ -126,6 +126,7 @@ def test_a_frozen_encoder_stays_as_saved_and_the_run_loads_without_the_file(
         "epoch": 5,
         "images_seen": 640,
         "top1": read_kept(file).top1,
+        "train_flops": None,
     }
     (tmp_path / "epoch005.safetensors").unlink()
     assert segexp.load_run(run.path).network.rescale.scale[0] == pytest.approx(1 / GREY_STD)
@@ -180,7 +181,7 @@ def test_files_that_are_not_encoders_are_refused(pretraining, tmp_path):
     faults = {
         tmp_path / "cut": "is damaged",
         tmp_path / "foreign": "not an encoder file",
-        pretraining.checkpoint: "not an encoder file",
+        pretraining.checkpoint: "is a pretraining run",
         tmp_path / "absent": "Cannot read",
         tmp_path: "not a run folder",
     }
@@ -198,7 +199,7 @@ def test_a_run_gives_its_encoder_unless_it_trained_on_held_out_patients(
     job = prepare(configure(*choices, f"init.weights={segmentation.path}"))
     assert_equal(job.build_network().encoder.state_dict(), encoder_of(segmentation))
     assert job.pretrained.record.images_seen == 40
-    with pytest.raises(UserError, match=r"trained on case\d+.* val patients"):
+    with pytest.raises(UserError, match=r"trained on case\d+.* of the val split"):
         prepare(configure(*choices, f"init.weights={segmentation.path}", "data.fold=1"))
 
 
@@ -207,7 +208,7 @@ def test_a_preprocessed_copy_of_a_patient_is_the_same_patient(
 ):
     root = write_preprocessed(tmp_path / "npz", test=(), shape=(10, 32, 32))
     weights = ("init=pretrained", f"init.weights={segmentation.path}")
-    with pytest.raises(UserError, match="val patients"):
+    with pytest.raises(UserError, match="of the val split"):
         prepare(configure(*protocol, *narrow, *weights, f"data.root={root}", "data.fold=1"))
 
 
@@ -223,5 +224,5 @@ def test_what_an_earlier_generation_trained_on_still_counts(
         return (*protocol, *narrow, "init=pretrained", *weights)
 
     child = segexp.fit(*choices(segmentation, {"train": val[:1], "val": val[1:2]}))
-    with pytest.raises(UserError, match=f"trained on {train[0]}, .* test patients"):
+    with pytest.raises(UserError, match=f"trained on {train[0]} of the test split"):
         prepare(configure(*choices(child, {"train": val[:1], "val": val[1:], "test": train[:1]})))

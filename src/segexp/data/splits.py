@@ -50,6 +50,7 @@ def make_split(
         published = NamedSplit(pool, test=held_out)
     elif name in named_splits:
         published = named_splits[name]
+        labels = {}  # a protocol's folds follow from its patients' names alone
     elif Path(name).suffix.lower() in (".yaml", ".yml", ".json"):
         published = _read_split_file(Path(name).expanduser(), list(scans), spec.fold, held_out)
         name = Path(name).name

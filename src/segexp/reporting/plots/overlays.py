@@ -77,7 +77,9 @@ def sheet(rows: Sequence[Sequence[Tile]], title: str, class_names: Sequence[str]
             left, top = column * _TILE, top_of_tiles + row * _TILE
             page.paste(tile, (left + (_TILE - tile.width) // 2, top + (_TILE - tile.height) // 2))
             text = "\n".join(lines(caption, _TILE))
-            pen.text((left + _MARGIN, top + 3), text, font=font, stroke_width=2, stroke_fill="black")
+            pen.text(
+                (left + _MARGIN, top + 3), text, font=font, stroke_width=2, stroke_fill="black"
+            )
     for (index, name), (x, y) in zip(named.items(), places, strict=True):
         pen.text((x, top_of_legend + y), name, class_colour(index), font)
     page.info["key"] = key.sentence()
