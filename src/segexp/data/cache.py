@@ -71,14 +71,19 @@ def cached_cases(dataset: Dataset, cases: Sequence[Case]) -> list[CachedCase]:
     folder = cache_folder() / "slices" / digest(settings, data_code_digest(dataset.reader))
     lease(folder, dataset.name, holder=dataset)
 
-    def fetch(case: Case) -> CachedCase:
+    def path_of(case: Case) -> Path:
         survey = dataset.surveys[case]
-        path = folder / f"{digest(survey.image_digest, survey.label_digest)}.npy"
-        with suppress(OSError, ValueError, EOFError), path.open("rb") as file:
-            return _open(path, file)
-        return _build(dataset, case, path)
+        return folder / f"{digest(survey.image_digest, survey.label_digest)}.npy"
 
-    return list(in_threads(fetch, cases))
+    # Not in threads: np.load parses its header with `ast`, which races in early Python 3.11.
+    found = {}
+    for case in cases:
+        with suppress(OSError, ValueError, EOFError), path_of(case).open("rb") as file:
+            found[case] = _open(path_of(case), file)
+    missing = [case for case in cases if case not in found]
+    built = in_threads(lambda case: _build(dataset, case, path_of(case)), missing)
+    found |= dict(zip(missing, built, strict=True))
+    return [found[case] for case in cases]
 
 
 def _open(path: Path, file: BinaryIO) -> CachedCase:
