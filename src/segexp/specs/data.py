@@ -17,6 +17,7 @@ Pixels = Annotated[int, Field(ge=8, le=2048)]
 Size = Annotated[
     tuple[Pixels, Pixels], BeforeValidator(lambda v: (v, v) if isinstance(v, int) else v)
 ]
+PatchSize = Size | tuple[Annotated[int, Field(ge=2, le=512)], Pixels, Pixels]
 SliceAxis = Literal["axial", "coronal", "sagittal", "coarsest"]
 
 
@@ -53,10 +54,14 @@ class DataSpec(Spec):
     """The share of training patients to use; smaller shares nest inside larger ones."""
     train_patients: PositiveInt | None = None
     """At most this many training patients, before `fraction`."""
+    spatial_dims: Literal[2, 3] = 2
+    """Whether the network sees slices or blocks of them; `model=unet3d` sets 3."""
     slice_axis: SliceAxis | None = None
     """axial, coronal, sagittal or coarsest."""
     spacing_mm: PositiveFloat | Literal["native"] | None = None
     """In-plane spacing to resample to; by default the coarsest that the labels survive."""
+    slice_spacing_mm: PositiveFloat | Literal["native"] | None = None
+    """Gap between slices to resample to; by default native in 2D, and the usual gap in 3D."""
     resize: Size | None = None
     """Resize whole slices to this many pixels instead."""
     crop: Size | None = None
@@ -65,8 +70,8 @@ class DataSpec(Spec):
     """Per volume (zscore, minmax), or a fixed CT window."""
     window_hu: tuple[float, float] | None = None
     """The CT window."""
-    patch_size: Size | Literal["whole"] | None = None
-    """Training patch in pixels, or whole slices."""
+    patch_size: PatchSize | Literal["whole"] | None = None
+    """Training patch: [rows,columns], [slices,rows,columns] in 3D, or whole slices."""
     foreground_share: Share = 0.0
     """The share of patches placed near a labelled structure."""
     rare_share: Share = 0.33
@@ -76,7 +81,7 @@ class DataSpec(Spec):
     repeat_channels: int = Field(1, ge=1, le=4)
     """Copies of each channel; 3 makes greyscale look like RGB."""
     batch_size: PositiveInt | None = None
-    """Slices per step, over all devices; by default 8, and up to 16 for small patches."""
+    """Patches per step, over all devices; by default 8 to 16 in 2D, and 2 to 8 in 3D."""
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -84,6 +89,8 @@ class DataSpec(Spec):
             raise ValueError("Give both data.images and data.labels, or neither.")
         if self.resize and self.spacing_mm:
             raise ValueError("Give data.resize or data.spacing_mm, and set the other to null.")
+        if self.spatial_dims == 2 and isinstance(self.patch_size, tuple) and self.patch_size[2:]:
+            raise ValueError("A data.patch_size of three axes needs model=unet3d.")
         if self.window_hu and self.window_hu[0] >= self.window_hu[1]:
             raise ValueError("data.window_hu is [lowest, highest], such as [-125,275].")
         if self.window_hu and self.normalization not in (None, "window"):
@@ -121,9 +128,11 @@ class Plan(Spec):
     intensity: tuple[Intensity, ...]  # one per image channel
     slice_axis: SliceAxis
     spacing_mm: float | None  # None keeps each scan's own pixels
+    slice_spacing_mm: float | None = None  # None keeps each scan's own slices
+    anisotropy: float = 1.0  # the slice gap over the pixel size on this grid; 1 if unknown
     resize: Size | None = None
     crop: Size | None = None
-    patch_size: Size
+    patch_size: PatchSize  # the network's input: (rows, columns), or (slices, rows, columns)
     whole_slices: bool = False
     rare_share: float = 0.0
     context: int = 0
@@ -149,6 +158,16 @@ class Plan(Spec):
         shared = ("classes", "regions", "slice_axis", "headerless_axes", "oriented")
         # As text, because the order of the classes matters.
         return next((k for k in shared if repr(getattr(self, k)) != repr(getattr(other, k))), None)
+
+    @property
+    def spatial_dims(self) -> int:
+        return len(self.patch_size)
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        """(slices, rows, columns), where 2D is one slice deep."""
+        slices, rows, columns = (1, *self.patch_size)[-3:]
+        return slices, rows, columns
 
     @property
     def in_channels(self) -> int:
