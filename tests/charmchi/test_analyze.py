@@ -15,7 +15,7 @@ from segexp.analysis.findings import choose_view, examine
 from segexp.analysis.page.wording import advice
 from segexp.analysis.subject import open_subject
 from segexp.models.build import count_parameters
-from segexp.models.layers import fixable_layers
+from segexp.models.uniform import fixable_layers
 from segexp.records.folders import RunFolder
 from segexp.records.tables import read_table
 from segexp.runs.job import Job

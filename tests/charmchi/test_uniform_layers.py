@@ -7,11 +7,11 @@ from torch import nn
 from segexp import UNet
 from segexp.errors import UserError
 from segexp.models.init import SCHEMES
-from segexp.models.layers import UniformConv2d
+from segexp.models.uniform import UniformConv
 
 
 def uniform_layers(network):
-    return [layer for layer in network.modules() if isinstance(layer, UniformConv2d)]
+    return [layer for layer in network.modules() if isinstance(layer, UniformConv)]
 
 
 @pytest.mark.parametrize("stride", [1, 2])
@@ -19,7 +19,7 @@ def uniform_layers(network):
 @pytest.mark.parametrize("shape", [(1, 1, 1, 1), (2, 5, 7, 12), (3, 32, 16, 9)])
 def test_the_box_of_the_channel_sum_equals_the_dense_convolution(shape, as_views, stride):
     torch.manual_seed(0)
-    layer = UniformConv2d(nn.Conv2d(shape[1], 6, 3, stride, 1), 1 / 9, as_views)
+    layer = UniformConv(nn.Conv2d(shape[1], 6, 3, stride, 1), 1 / 9, as_views)
     images = torch.randn(shape, requires_grad=True)
     fast = layer(images)
     dense = torch.conv2d(images, torch.full((6, shape[1], 3, 3), 1 / 9), stride=stride, padding=1)
@@ -60,7 +60,7 @@ def test_any_unet_computes_what_its_dense_twin_does(choices):
 
 
 def test_autocast_gives_the_type_that_a_convolution_would():
-    layer = UniformConv2d(nn.Conv2d(4, 4, 3), 1 / 9)
+    layer = UniformConv(nn.Conv2d(4, 4, 3), 1 / 9)
     with torch.autocast("cpu", torch.bfloat16):
         assert layer(torch.ones(1, 4, 5, 5)).dtype == torch.bfloat16
 

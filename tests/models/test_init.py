@@ -7,11 +7,17 @@ from segexp.models.init import initialise
 
 IN, OUT, CELLS = 96, 32, 4
 FAN_IN, FAN_OUT = IN * CELLS, OUT * CELLS
-KINDS = pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+KINDS = pytest.mark.parametrize(
+    "kind", [nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d]
+)
+
+
+def build(kind):
+    return kind(IN, OUT, (2, 2) if kind.__name__.endswith("2d") else (2, 1, 2))
 
 
 def kernel(kind, scheme):
-    layer = kind(IN, OUT, 2)
+    layer = build(kind)
     initialise(nn.Sequential(layer), scheme, seed=0)
     return layer.weight.detach()
 
@@ -34,14 +40,14 @@ def test_measured_variance(kind, scheme, variance, uniform):
 
 @KINDS
 def test_torch_default_is_what_torch_builds(kind):
-    built = float(kind(IN, OUT, 2).weight.detach().var())
+    built = float(build(kind).weight.detach().var())
     assert float(kernel(kind, "torch_default").var()) == pytest.approx(built, rel=0.05)
 
 
 @KINDS
 def test_the_output_channels_filters_are_orthonormal(kind):
     weights = kernel(kind, "orthogonal")
-    filters = (weights.transpose(0, 1) if kind is nn.ConvTranspose2d else weights).flatten(1)
+    filters = (weights.transpose(0, 1) if build(kind).transposed else weights).flatten(1)
     torch.testing.assert_close(filters @ filters.T, torch.eye(OUT), atol=1e-5, rtol=0)
 
 

@@ -26,6 +26,10 @@ TABLES = {
 ENTRIES = [(group, name) for group, table in TABLES.items() for name in table]
 
 
+SIZES = {2: (37, 53), 3: (7, 13, 18)}
+both_dimensions = pytest.mark.parametrize("spatial_dims", [2, 3])
+
+
 def assert_trains_every_parameter(network, shape, classes):
     torch.manual_seed(0)
     outputs = network.outputs(torch.randn(shape))
@@ -35,22 +39,24 @@ def assert_trains_every_parameter(network, shape, classes):
     assert not idle
 
 
+@both_dimensions
 @pytest.mark.parametrize(("group", "name"), ENTRIES)
-def test_each_entry_has_a_config_file_and_trains(group, name):
+def test_each_entry_has_a_config_file_and_trains(group, name, spatial_dims):
     assert (bundled("conf") / group / f"{name}.yaml").read_text().startswith(f"name: {name}\n")
-    assert_trains_every_parameter(
-        UNet(2, 3, depth=3, channels=8, **{group: name}), (2, 2, 37, 53), 3
-    )
+    network = UNet(2, 3, depth=3, channels=8, spatial_dims=spatial_dims, **{group: name})
+    assert_trains_every_parameter(network, (2, 2, *SIZES[spatial_dims]), 3)
 
 
+@both_dimensions
 @pytest.mark.parametrize("group", TABLES)
-def test_a_groups_entries_all_differ(group):
-    images = torch.randn(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
-    outputs = [UNet(depth=3, channels=8, **{group: name})(images) for name in TABLES[group]]
+def test_a_groups_entries_all_differ(group, spatial_dims):
+    images = torch.randn(1, 1, *[16] * spatial_dims, generator=torch.Generator().manual_seed(0))
+    shape = {"depth": 3, "channels": 8, "spatial_dims": spatial_dims}
+    outputs = [UNet(**shape, **{group: name})(images) for name in TABLES[group]]
     assert len({round(float(output.detach().std()), 6) for output in outputs}) == len(outputs)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(
     choices=st.fixed_dictionaries(
         {
@@ -68,9 +74,15 @@ def test_a_groups_entries_all_differ(group):
     ),
     on_skips=st.sampled_from([{}, {"decoder": "both"}, {"layer_scale": 0.1}]),
     size=st.tuples(st.integers(17, 45), st.integers(17, 45)),
+    slices=st.none() | st.tuples(st.integers(2, 13), st.sampled_from([0.4, 1.0, 2.5, 7.0])),
 )
-def test_every_valid_combination_trains_every_parameter_on_any_size(choices, on_skips, size):
+def test_every_valid_combination_trains_every_parameter_on_any_size(
+    choices, on_skips, size, slices
+):
     assume(not on_skips or "none" not in (choices["skip"], choices["lateral"]))
+    if slices:
+        size = (slices[0], *size)
+        choices |= {"spatial_dims": 3, "anisotropy": slices[1], "patch_size": size}
     network = UNet(1, 3, **choices | {"skip": {"name": choices["skip"], **on_skips}})
     assert_trains_every_parameter(network, (2, 1, *size), 3)
 
@@ -130,6 +142,9 @@ def test_stochastic_depth_drops_the_branch_for_whole_samples_in_training_only():
         ({"depth": 4, "channels": (8, 16)}, "lists 2 levels"),
         ({"depth": 1, "downsampling": "conv"}, "no effect"),
         ({"skip": {"name": "none", "layer_scale": 0.1}}, "no effect"),
+        ({"flat_levels": 1}, "no effect in 2D"),
+        ({"spatial_dims": 3, "patch_size": (32, 32)}, "that many sides"),
+        ({"spatial_dims": 3, "encoder": "resnet18"}, "a 2D encoder"),
         ({"skip": "repaet"}, "Did you mean 'repeat'"),
         ({"skip": "os:system"}, "must be a subclass"),
     ],

@@ -22,8 +22,8 @@ from segexp.inference.segmenter import Segmenter
 from segexp.metrics.summary import summarize
 from segexp.models.anatomy import Convolution, Layer
 from segexp.models.laterals import NoLateral
-from segexp.models.layers import UniformConv2d, fixable_layers
 from segexp.models.unet import UNet
+from segexp.models.uniform import UniformConv, fixable_layers
 
 _BUDGET_FLOPS = 4e12
 _LEAST_DICE_FROM_IMAGE = 0.2
@@ -60,7 +60,7 @@ def ablate(subject: Subject, margin: float, case_count: int | None = None) -> Ab
     network = subject.segmenter.network
     below, lateral = _inlets(network)
     layers = [layer for layer in subject.layers if layer.is_spatial]
-    layers = [layer for layer in layers if not isinstance(layer.module, UniformConv2d)]
+    layers = [layer for layer in layers if not isinstance(layer.module, UniformConv)]
     passes = 3 + len(below) + len(lateral) + len(layers) + _THESIS_LAYERS
     cases = subject.cases[: case_count or _affordable_cases(subject, passes)]
     scans = {case: subject.read(case) for case in cases}

@@ -13,8 +13,8 @@ from segexp.analysis.gradients import Gradients
 from segexp.analysis.subject import Subject
 from segexp.models.anatomy import Layer
 from segexp.models.build import build_network, count_parameters, training_flops_per_slice
-from segexp.models.layers import fixable_layers
 from segexp.models.unet import UNet
+from segexp.models.uniform import fixable_layers
 from segexp.specs.network import InitSpec, ModelSpec
 from segexp.training.callbacks.gradients import by_level
 

@@ -84,7 +84,7 @@ def _checked(member: Member, free_sizes: bool) -> tuple[bytes, float]:
 def _convert(member: Member, free_sizes: bool) -> Any:
     # Sizes that need padding, and all differ, so that the tracer takes none of them for granted.
     rows = max(member.plan.patch_size) + 3
-    size = (rows, rows + 2 * member.network.stride + 2) if free_sizes else member.plan.patch_size
+    size = (rows, rows + 2 * member.network.stride[1] + 2) if free_sizes else member.plan.patch_size
     free = {0: "batch", 2: "rows", 3: "columns"} if free_sizes else {0: "batch"}
     try:
         with _silenced():

@@ -8,6 +8,8 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from segexp.models.network import Network
 
+_PAIRS = ((nn.Conv2d, nn.BatchNorm2d), (nn.Conv3d, nn.BatchNorm3d))
+
 
 def folded(network: Network) -> Network:
     """A copy for prediction only, which computes the same up to rounding."""
@@ -17,11 +19,7 @@ def folded(network: Network) -> Network:
         if type(layers).forward is not nn.Sequential.forward:
             continue
         for (conv_name, conv), (norm_name, norm) in pairwise(list(layers._modules.items())):
-            if (
-                type(conv) is nn.Conv2d
-                and type(norm) is nn.BatchNorm2d
-                and norm.track_running_stats
-            ):
+            if (type(conv), type(norm)) in _PAIRS and norm.track_running_stats:
                 layers.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm))
                 layers.set_submodule(norm_name, nn.Identity())
     return network

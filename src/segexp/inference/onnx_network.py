@@ -20,7 +20,7 @@ from segexp.specs.train import TrainSpec
 class OnnxNetwork(Network):
     """It runs on the CPU in float32, and pads its input itself."""
 
-    stride = 1
+    stride = ()
 
     def __init__(self, content: bytes) -> None:
         super().__init__()

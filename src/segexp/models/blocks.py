@@ -1,65 +1,105 @@
 """Hidy's basic block, and the run of blocks that makes up a level."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.models.layers import ACTIVATIONS, conv_norm
+from segexp.errors import UserError
+from segexp.models.layers import PLANE, Level
 from segexp.models.skips import SKIPS, NoSkip, Skip
 from segexp.plugins import construct, find_class, parameters_of
 from segexp.specs.base import Part
+from segexp.specs.geometry import Axes
 from segexp.specs.network import ModelSpec, NetworkSpec
 
 
-def build_part(part: Part, table: Mapping[str, type], base: type, *arguments: object) -> Any:
-    return construct(part.name, find_class(part.name, table, base), *arguments, **part.options)
+def build_part(part: Part, table: Mapping[str, type], base: type, level: Level, *sizes: Any) -> Any:
+    stride = 1 if base is Skip else level.stride
+    return _built(part, partial(find_class(part.name, table, base), *sizes), level, stride)
+
+
+def _built(part: Part, make: partial[nn.Module], level: Level, stride: int | Axes) -> nn.Module:
+    """A part is told about its level in whichever terms its signature has.
+
+    Defaults of its own stand: a `kernel_size=7` may be the whole idea.
+    """
+    offered = {"level": level, "kernel_size": level.kernel, "stride": stride}
+    parameters = dict(list(parameters_of(make.func).items())[len(make.args) :])
+    told = {
+        name: offered[name]
+        for name, parameter in parameters.items()
+        if name in offered and (parameter.default is parameter.empty or parameter.default is PLANE)
+    }
+    if "spatial_dims" in parameters:
+        told["spatial_dims"] = level.spatial_dims
+    module = construct(part.name, make, **told | part.options)
+    kinds = (type(layer).__name__ for layer in module.modules())
+    planar = [kind for kind in kinds if kind.endswith("2d") and hasattr(nn, kind)]
+    if planar and level.spatial_dims == 3 and not told.keys() & {"level", "spatial_dims"}:
+        raise UserError(
+            f"{part.name} has a {planar[0]}, so it cannot work in 3D. Give it an argument `level`, "
+            "which makes layers in either dimension, or `spatial_dims`."
+        )
+    return module
 
 
 class PlainBlock(nn.Sequential):
     """`model.convs` times a convolution, a norm and an activation. Build your own block on it."""
 
-    def __init__(self, in_channels: int, out_channels: int, model: ModelSpec | None = None) -> None:
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        model: ModelSpec | None = None,
+        level: Level = PLANE,
+    ) -> None:
         model = model or ModelSpec()
         layers = []
         for channels in (in_channels, *[out_channels] * (model.convs - 1)):
-            layers += [*conv_norm(model, channels, out_channels), ACTIVATIONS[model.activation]()]
+            layers += level.conv_norm_activation(model, channels, out_channels)
         super().__init__(*layers)
 
 
-def _users_block(spec: NetworkSpec, in_channels: int, out_channels: int) -> nn.Module:
+def _users_block(spec: NetworkSpec, level: Level, in_channels: int, out_channels: int) -> nn.Module:
     kind = find_class(spec.block.name, {"plain": PlainBlock}, nn.Module)
     parameters = parameters_of(kind)
-    offered = {"spatial_dims": 2, "model": spec.model}
-    options = {key: value for key, value in offered.items() if key in parameters}
-    options |= spec.block.options
     if {"in_channels", "out_channels"} <= parameters.keys():
-        options |= {"in_channels": in_channels, "out_channels": out_channels}
-        return construct(spec.block.name, kind, **options)
-    return construct(spec.block.name, kind, in_channels, out_channels, **options)
+        make = partial(kind, in_channels=in_channels, out_channels=out_channels)
+    else:
+        make = partial(kind, in_channels, out_channels)
+    if "model" in parameters:
+        make = partial(make, model=spec.model)
+    return _built(spec.block, make, level, stride=1)
 
 
 class Block(nn.Module):
     """A block with an optional skip around it. In the plain one it joins before the activation."""
 
     def __init__(
-        self, spec: NetworkSpec, in_channels: int, out_channels: int, skip_channels: int
+        self,
+        spec: NetworkSpec,
+        level: Level,
+        in_channels: int,
+        out_channels: int,
+        skip_channels: int,
     ) -> None:
         super().__init__()
         model = spec.model
         if spec.block.name == "plain":
-            *layers, activation = PlainBlock(in_channels, out_channels, model)
+            *layers, activation = PlainBlock(in_channels, out_channels, model, level)
             self.branch: nn.Module = nn.Sequential(*layers)
         else:
-            self.branch, activation = _users_block(spec, in_channels, out_channels), nn.Identity()
-        self.skip = build_part(spec.skip, SKIPS, Skip, skip_channels, out_channels)
+            self.branch = _users_block(spec, level, in_channels, out_channels)
+            activation = nn.Identity()
+        self.skip = build_part(spec.skip, SKIPS, Skip, level, skip_channels, out_channels)
         scale = spec.skip.layer_scale
-        self.scale = nn.Parameter(torch.full((out_channels, 1, 1), scale)) if scale else None
+        self.scale = nn.Parameter(level.per_channel(out_channels, scale)) if scale else None
         self.stochastic_depth = spec.skip.stochastic_depth
         self.activation = activation
-        self.dropout = nn.Dropout2d(model.dropout) if model.dropout else nn.Identity()
+        self.dropout = level.layer("Dropout", model.dropout) if model.dropout else nn.Identity()
 
     def forward(self, x: Tensor, skipped: Tensor) -> Tensor:
         x = self.branch(x)
@@ -67,7 +107,8 @@ class Block(nn.Module):
             if self.scale is not None:
                 x = x * self.scale
             if self.stochastic_depth and self.training:
-                x = x * F.dropout(x.new_ones(len(x), 1, 1, 1), self.stochastic_depth)
+                per_sample = x.new_ones(len(x), *[1] * (x.ndim - 1))
+                x = x * F.dropout(per_sample, self.stochastic_depth)
             x = x + self.skip(skipped)
         return self.dropout(self.activation(x))
 
@@ -76,10 +117,12 @@ class Blocks(nn.ModuleList):
     """A level's `model.width` blocks. The first one's skip may carry other than its input."""
 
     def __init__(
-        self, spec: NetworkSpec, in_channels: int, channels: int, skip_channels: int
+        self, spec: NetworkSpec, level: Level, in_channels: int, channels: int, skip_channels: int
     ) -> None:
-        first = Block(spec, in_channels, channels, skip_channels)
-        rest = [Block(spec, channels, channels, channels) for _ in range(spec.model.width - 1)]
+        first = Block(spec, level, in_channels, channels, skip_channels)
+        rest = [
+            Block(spec, level, channels, channels, channels) for _ in range(spec.model.width - 1)
+        ]
         super().__init__([first, *rest])
 
     def forward(self, x: Tensor, skipped: Tensor) -> Tensor:

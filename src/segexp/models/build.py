@@ -18,6 +18,7 @@ from segexp.models.references import Reference
 from segexp.models.unet import UNet
 from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
+from segexp.specs.geometry import Geometry
 from segexp.specs.network import NetworkSpec
 
 
@@ -31,25 +32,34 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
         if spec.model.is_foreign:
             network: Network = build_foreign(spec.model, plan)
             initialise(network, spec.init.scheme, seed)
+        elif spec.model.architecture == "unet":
+            network = UNet(in_channels, classes, spec, seed=seed, **geometry_of(plan))
         else:
-            kind = UNet if spec.model.architecture == "unet" else Reference
-            network = kind(in_channels, classes, spec, seed=seed)
+            network = Reference(spec, plan, seed)
     network.description = {"spec": _network_fields(spec), "plan": plan.model_dump(mode="json")}
-    height, width = plan.patch_size
-    if min(height, width) <= network.stride and not spec.model.is_foreign:
+    (height, width), strides = plan.patch_size[-2:], network.stride[-2:]
+    if (height <= strides[0] or width <= strides[1]) and not spec.model.is_foreign:
         raise UserError(
-            f"The network shrinks its input {network.stride} times, which leaves nothing of a "
+            f"The network shrinks its input {max(strides)} times, which leaves nothing of a "
             f"{height} x {width} patch. Lower model.depth or raise data.patch_size."
         )
     network.fit_to(plan)
     return network
 
 
+def geometry_of(source: Plan | Geometry) -> dict[str, Any]:
+    """As `UNet` takes it."""
+    return {name: getattr(source, name) for name in ("spatial_dims", "anisotropy", "patch_size")}
+
+
 def describe_network(network: nn.Module) -> dict[str, Any] | None:
     """Plain values from which `rebuild_network` makes it again; None for a user's own object."""
     if isinstance(network, UNet):
         ends = {"in_channels": network.in_channels, "classes": network.classes}
-        return ends | {"spec": _network_fields(network.spec)}
+        return ends | {
+            "spec": _network_fields(network.spec),
+            "geometry": geometry_of(network.image),
+        }
     return network.description if isinstance(network, Network) else None
 
 
@@ -57,7 +67,8 @@ def rebuild_network(description: Mapping[str, Any]) -> Network:
     spec = NetworkSpec.parse(description["spec"])
     if "plan" in description:
         return build_network(spec, Plan.parse(description["plan"]), seed=0)
-    return UNet(description["in_channels"], description["classes"], spec)
+    ends = description["in_channels"], description["classes"]
+    return UNet(*ends, spec, **description.get("geometry", {}))
 
 
 def _network_fields(spec: NetworkSpec) -> dict[str, Any]:
@@ -89,7 +100,7 @@ def training_flops_per_slice(network: Network, plan: Plan) -> float:
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one slice's forward and backward pass."""
+    """Of one patch's forward and backward pass."""
 
     flops: float
     activation_bytes: float  # what the backward pass needs kept, in float32

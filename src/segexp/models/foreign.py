@@ -12,6 +12,7 @@ from segexp.models.layers import convolutions
 from segexp.models.network import Network
 from segexp.plugins import construct, explaining_failures, find_class_or_function, parameters_of
 from segexp.specs.data import Plan
+from segexp.specs.geometry import Axes
 from segexp.specs.network import ModelSpec
 
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -20,9 +21,9 @@ _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 class Foreign(Network):
     """Until `fit_to` is called, batches reach `body` as they are."""
 
-    stride = 1
+    stride = ()
     classes = 0  # not known yet
-    memory_format = torch.contiguous_format
+    channels_last = False
 
     def __init__(self, body: nn.Module) -> None:
         super().__init__()
@@ -36,18 +37,12 @@ class Foreign(Network):
         self.in_channels, self.classes = plan.in_channels, len(plan.classes) + 1
         patch = torch.zeros(2, plan.in_channels, *plan.patch_size)
         self.stride = self._least_stride(patch)
-        # Sizes a stride apart show whether it really takes all multiples, as whole slices need.
-        for stride in (stride for stride in _STRIDES if stride >= self.stride):
-            if all(side % stride == 0 for side in self._padded(plan)) and self._takes_any(stride):
-                self.stride = stride
-                break
-        else:
-            self.sees_whole_image = True
+        if plan.spatial_dims == 2:
+            self._fit_to_whole_slices(plan)
         self.choose_memory_format(plan)
 
     def heads(self, images: Tensor) -> list[Tensor]:
-        if images.ndim == 4:
-            images = images.contiguous(memory_format=self.memory_format)
+        images = images.contiguous(memory_format=self.memory_format(images))
         logits = self._logits(self.body(images), images)
         full, *coarser = (logits[place] for place in self._order(logits, images))
         if type(full.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
@@ -89,7 +84,7 @@ class Foreign(Network):
             found = ", ".join(str(list(one.shape)) for one in maps) or type(output).__name__
             raise UserError(
                 f"The network must return logits of shape [batch, {self.classes or 'classes'}, "
-                f"rows, columns], with the background as class 0. It returned {found}."
+                f"...], with the background as class 0. It returned {found}."
             )
         return logits
 
@@ -105,26 +100,31 @@ class Foreign(Network):
             self._orders[len(logits)] = sorted(range(len(ranks)), key=ranks.__getitem__)
         return self._orders[len(logits)]
 
-    def _least_stride(self, patch: Tensor) -> int:
-        sizes = set()
-        for self.stride in _STRIDES:
-            size = tuple(side + self._padding(side) for side in patch.shape[2:])
-            if size not in sizes:
-                sizes.add(size)
+    def _least_stride(self, patch: Tensor) -> Axes:
+        size, tried = patch.shape[2:], set()
+        for stride in _STRIDES:
+            self.stride = (stride,) * len(size)
+            if self.padded(size) not in tried:
+                tried.add(self.padded(size))
                 with suppress(Exception):
                     self.try_on(patch)
                     return self.stride
-        self.stride = 1
-        rows, columns = patch.shape[2:]
+        self.stride = (1,) * len(size)
         with explaining_failures(
-            f"The network fails on {self.in_channels} channels (see data.context) of {rows} x "
-            f"{columns} pixels (see data.patch_size)"
+            f"The network fails on {self.in_channels} channels (see data.context) of "
+            f"{' x '.join(map(str, size))} pixels (see data.patch_size)"
         ):
             self.try_on(patch)
         return self.stride
 
-    def _padded(self, plan: Plan) -> list[int]:
-        return [side + self._padding(side) for side in plan.patch_size]
+    def _fit_to_whole_slices(self, plan: Plan) -> None:
+        """Sizes a stride apart show whether it really takes all multiples."""
+        padded = self.padded(plan.patch_size)
+        for stride in (stride for stride in _STRIDES if stride >= self.stride[0]):
+            if all(side % stride == 0 for side in padded) and self._takes_any(stride):
+                self.stride = (stride, stride)
+                return
+        self.sees_whole_image = True
 
     def _takes_any(self, stride: int) -> bool:
         odd_multiples = [stride * (2 * (64 // stride) + 1) + more * stride for more in (0, 2)]
@@ -155,7 +155,7 @@ def build_foreign(model: ModelSpec, plan: Plan) -> Foreign:
     if not isinstance(kind, type) and not ends.keys() <= parameters.keys():
         raise UserError(f"{name} must have the arguments in_channels and out_channels.")
     if "spatial_dims" in parameters:
-        ends["spatial_dims"] = 2
+        ends["spatial_dims"] = plan.spatial_dims
     if taken := sorted(ends.keys() & model.options.keys()):
         raise UserError(f"Leave out model.options.{taken[0]}, which follows from the data.")
     try:

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from segexp.models.layers import convolutions
+from segexp.models.layers import Convolution, convolutions
 from segexp.models.network import Network
 from segexp.seeds import derive_seed, forked_generators
 from segexp.specs.network import InitScheme
 
-# Each fills a kernel laid out as (out, in, height, width).
+# Each fills a kernel laid out as (out, in, ...).
 SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
     "he_fan_out": partial(nn.init.kaiming_normal_, mode="fan_out", nonlinearity="relu"),
     "he_fan_in": partial(nn.init.kaiming_normal_, mode="fan_in", nonlinearity="relu"),
@@ -22,6 +22,7 @@ SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
     "torch_default": None,
 }
 
+_DRAWN = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
 _LEAST_SHARE = 1e-4  # a class that a few batches lack must stay within reach
 
 
@@ -36,7 +37,7 @@ def initialise(network: nn.Module, scheme: InitScheme, seed: int) -> None:
     if scheme == "own":
         return
     for name, layer in network.named_modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and not _is_deliberate(layer.weight):
+        if isinstance(layer, _DRAWN) and not _is_deliberate(layer.weight):
             with seeded(seed, name):
                 _initialise_layer(layer, SCHEMES[scheme])
 
@@ -60,9 +61,7 @@ def _is_deliberate(weight: Tensor) -> bool:
     return not weight.requires_grad or not (weight.is_meta or weight.any())
 
 
-def _initialise_layer(
-    layer: nn.Conv2d | nn.ConvTranspose2d, fill: Callable[[Tensor], object] | None
-) -> None:
+def _initialise_layer(layer: Convolution, fill: Callable[[Tensor], object] | None) -> None:
     if fill is None:
         layer.reset_parameters()
         return

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from segexp.models.layers import PLANE, Level
+
 
 class Lateral(nn.Module):
     """`forward(below, lateral)` gives `out_channels`, which starts as the decoder's channels."""
@@ -27,10 +29,12 @@ class Concat(Lateral):
 
 
 class Add(Lateral):
-    def __init__(self, channels: int, lateral_channels: int) -> None:
+    def __init__(self, channels: int, lateral_channels: int, level: Level = PLANE) -> None:
         super().__init__(channels, lateral_channels)
         same = channels == lateral_channels
-        self.match = nn.Identity() if same else nn.Conv2d(lateral_channels, channels, 1, bias=False)
+        self.match = (
+            nn.Identity() if same else level.conv(lateral_channels, channels, 1, bias=False)
+        )
 
     def forward(self, below: Tensor, lateral: Tensor) -> Tensor:
         return below + self.match(lateral)
@@ -39,13 +43,13 @@ class Add(Lateral):
 class AttentionGate(Concat):
     """Oktay et al. 2018: the signal from below weighs each pixel of the lateral one."""
 
-    def __init__(self, channels: int, lateral_channels: int) -> None:
+    def __init__(self, channels: int, lateral_channels: int, level: Level = PLANE) -> None:
         super().__init__(channels, lateral_channels)
         hidden = max(channels // 2, 4)
         self.gate = nn.Sequential(
-            nn.Conv2d(self.out_channels, hidden, 1),
+            level.conv(self.out_channels, hidden, 1),
             nn.ReLU(inplace=True),
-            nn.Conv2d(hidden, 1, 1),
+            level.conv(hidden, 1, 1),
             nn.Sigmoid(),
         )
 

@@ -1,26 +1,29 @@
 """What training and inference ask of any segmentation network."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.models.layers import convolutions
+from segexp.models.layers import channels_last, convolutions
+from segexp.models.shallow_maps import guarding_shallow_maps
 from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
+from segexp.specs.geometry import Axes
 
 _STRIP_LENGTH = 2048  # pixels; far more than the receptive field of convolutions alone
 
 
 class Network(nn.Module):
-    """Takes images (batch, channels, H, W) of any size to logits (batch, classes, H, W)."""
+    """Takes images (batch, channels, *size) of any size to logits (batch, classes, *size)."""
 
-    stride: int  # `heads` needs sizes that are multiples of this
+    stride: Axes  # `heads` needs sizes that are multiples of this
     in_channels: int
     classes: int  # the background included
     description: dict[str, Any] | None = None  # the spec and plan that it was built from
-    memory_format = torch.channels_last  # in which convolutions are fastest
+    channels_last = True  # the layout in which convolutions are fastest
     # True if the output depends on the whole field of view, which must then be as in training.
     # None, for others' code, leaves `needs_sliding_window` to find that out.
     sees_whole_image: bool | None = None
@@ -48,36 +51,43 @@ class Network(nn.Module):
         return self.outputs(images)[0]
 
     def outputs(self, images: Tensor) -> list[Tensor]:
-        if self.memory_format == torch.contiguous_format:
+        if not self.channels_last:
             images = images.contiguous()
-        if self.stride == 1:
-            return self.heads(images)
-        height, width = images.shape[-2:]
-        padded = F.pad(images, (0, self._padding(width), 0, self._padding(height)))
-        return [
-            logits[..., : height // scale, : width // scale]
-            for logits in self.heads(padded)
-            for scale in [padded.shape[-1] // logits.shape[-1]]
-        ]
+        size = images.shape[2:]
+        with guarding_shallow_maps(images):
+            if all(by == 1 for by in self.stride):
+                return self.heads(images)
+            padded = self.padded(size)
+            margins = [more - side for more, side in zip(padded, size, strict=True)]
+            heads = self.heads(F.pad(images, [n for end in margins[::-1] for n in (0, end)]))
+        return [_cropped(logits, padded, size) for logits in heads]
+
+    def padded(self, size: Sequence[int]) -> Axes:
+        return tuple((side + by - 1) // by * by for side, by in zip(size, self.stride, strict=True))
+
+    def memory_format(self, tensor: Tensor) -> torch.memory_format:
+        return channels_last(tensor) if self.channels_last else torch.contiguous_format
 
     def place(self, device: torch.device | str) -> Self:
         self.to(device)
         for weight in self.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.to(memory_format=self.memory_format)
+            if weight.ndim > 3:
+                weight.data = weight.data.to(memory_format=self.memory_format(weight))
         return self
 
     def choose_memory_format(self, plan: Plan) -> None:
         """Channels last, unless others' code calls `view` on a feature map."""
         device = next(self.parameters()).device
-        self.memory_format = torch.channels_last
+        self.channels_last = True
         try:
             self.place(device).try_on(torch.zeros(2, plan.in_channels, *plan.patch_size))
         except Exception:
-            self.memory_format = torch.contiguous_format
+            self.channels_last = False
             self.place(device)
 
     def needs_sliding_window(self) -> bool:
+        if len(self.stride) == 3:  # a whole scan's feature maps may not fit in memory
+            return True
         if self.sees_whole_image is None:
             self.sees_whole_image = self._reaches_across_a_strip()
         return self.sees_whole_image
@@ -95,16 +105,20 @@ class Network(nn.Module):
 
     def _reaches_across_a_strip(self) -> bool:
         """Global pooling, attention and norms of one image all carry a NaN to the far end."""
-        strip = torch.zeros(1, self.in_channels, max(2 * self.stride, 32), _STRIP_LENGTH)
+        strip = torch.zeros(1, self.in_channels, max(2 * self.stride[0], 32), _STRIP_LENGTH)
         strip[..., :16] = torch.nan
         try:
             return bool(self.try_on(strip)[..., -1].isnan().any())
         except Exception:  # it takes only some sizes
             return True
 
-    def _padding(self, size: int) -> int:
-        return (size + self.stride - 1) // self.stride * self.stride - size
+
+def _cropped(logits: Tensor, padded: Axes, size: Sequence[int]) -> Tensor:
+    """Without the padding, at whatever resolution the logits have."""
+    sides = zip(size, padded, logits.shape[2:], strict=True)
+    return logits[(..., *(slice(side // (whole // own)) for side, whole, own in sides))]
 
 
 def normalises_per_image(network: nn.Module) -> bool:
-    return any(isinstance(m, nn.InstanceNorm2d | nn.GroupNorm) for m in network.modules())
+    norms = nn.InstanceNorm2d | nn.InstanceNorm3d | nn.GroupNorm
+    return any(isinstance(layer, norms) for layer in network.modules())

@@ -1,6 +1,8 @@
-"""Moving between levels."""
+"""Moving between levels. `level` is the finer of the two, whose `stride` says which axes change."""
 
 from torch import nn
+
+from segexp.models.layers import PLANE, Level
 
 
 class Downsampling(nn.Sequential):
@@ -10,26 +12,26 @@ class Downsampling(nn.Sequential):
 
 
 class MaxPool(Downsampling):
-    def __init__(self, in_channels: int, level_channels: int) -> None:
-        super().__init__(nn.MaxPool2d(2))
+    def __init__(self, in_channels: int, level_channels: int, level: Level = PLANE) -> None:
+        super().__init__(level.layer("MaxPool", level.stride))
         self.out_channels = in_channels
 
 
 class AvgPool(Downsampling):
-    def __init__(self, in_channels: int, level_channels: int) -> None:
-        super().__init__(nn.AvgPool2d(2))
+    def __init__(self, in_channels: int, level_channels: int, level: Level = PLANE) -> None:
+        super().__init__(level.layer("AvgPool", level.stride))
         self.out_channels = in_channels
 
 
 class ChannelConv(Downsampling):
-    def __init__(self, in_channels: int, level_channels: int) -> None:
-        super().__init__(nn.Conv2d(in_channels, level_channels, 2, stride=2))
+    def __init__(self, in_channels: int, level_channels: int, level: Level = PLANE) -> None:
+        super().__init__(level.conv(in_channels, level_channels, level.stride, level.stride))
         self.out_channels = level_channels
 
 
 class StridedConv(ChannelConv):
-    def __init__(self, in_channels: int, level_channels: int) -> None:
-        super().__init__(in_channels, in_channels)
+    def __init__(self, in_channels: int, level_channels: int, level: Level = PLANE) -> None:
+        super().__init__(in_channels, in_channels, level)
 
 
 class Upsampling(nn.Sequential):
@@ -37,17 +39,20 @@ class Upsampling(nn.Sequential):
 
 
 class Transposed(Upsampling):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__(nn.ConvTranspose2d(in_channels, out_channels, 2, stride=2))
+    def __init__(self, in_channels: int, out_channels: int, level: Level = PLANE) -> None:
+        stride = level.stride
+        super().__init__(level.layer("ConvTranspose", in_channels, out_channels, stride, stride))
 
 
 class Nearest(Upsampling):
     mode = "nearest"
 
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        # The two commute, and the convolution costs a quarter as much first.
+    def __init__(self, in_channels: int, out_channels: int, level: Level = PLANE) -> None:
+        mode = "trilinear" if (self.mode, level.spatial_dims) == ("bilinear", 3) else self.mode
+        # The two commute, and the convolution costs a fraction as much first.
         super().__init__(
-            nn.Conv2d(in_channels, out_channels, 1), nn.Upsample(scale_factor=2, mode=self.mode)
+            level.conv(in_channels, out_channels, 1),
+            nn.Upsample(scale_factor=level.stride, mode=mode),
         )
 
 

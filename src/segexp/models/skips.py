@@ -2,8 +2,9 @@
 
 import math
 
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from segexp.models.layers import PLANE, Level, pad_channels
 
 
 class Skip(nn.Module):
@@ -25,13 +26,13 @@ class ZeroPad(Skip):
 class Repeat(Skip):
     def forward(self, x: Tensor) -> Tensor:
         copies = math.ceil(self.out_channels / self.in_channels)
-        return x.repeat(1, copies, 1, 1)[:, : self.out_channels]
+        return x.repeat(1, copies, *[1] * (x.ndim - 2))[:, : self.out_channels]
 
 
 class Projection(Skip):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int, level: Level = PLANE) -> None:
         super().__init__(in_channels, out_channels)
-        self.conv = nn.Conv2d(in_channels, out_channels, 1, bias=False)
+        self.conv = level.conv(in_channels, out_channels, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(x)
@@ -39,7 +40,7 @@ class Projection(Skip):
 
 def pad_or_cut_channels(x: Tensor, channels: int) -> Tensor:
     missing = channels - x.shape[1]
-    return F.pad(x, (0, 0, 0, 0, 0, missing)) if missing > 0 else x[:, :channels]
+    return pad_channels(x, 0, missing) if missing > 0 else x[:, :channels]
 
 
 SKIPS: dict[str, type[Skip]] = {

@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from segexp.models.layers import ACTIVATIONS, conv_norm
+from segexp.models.layers import PLANE, Level
+from segexp.specs.geometry import Axes
 from segexp.specs.network import ModelSpec
 
 
@@ -10,7 +11,7 @@ class Stem(nn.Sequential):
     """Built as `Stem(in_channels, first_level_channels, model)`."""
 
     out_channels: int
-    stride = 1
+    stride: int | Axes = 1
 
 
 class NoStem(Stem):
@@ -20,22 +21,26 @@ class NoStem(Stem):
 
 
 class ConvStem(Stem):
-    kernel = 3
-
-    def __init__(self, in_channels: int, channels: int, model: ModelSpec) -> None:
-        layers = conv_norm(model, in_channels, channels, self.kernel, self.stride)
-        super().__init__(*layers, ACTIVATIONS[model.activation]())
+    def __init__(
+        self, in_channels: int, channels: int, model: ModelSpec, level: Level = PLANE
+    ) -> None:
+        super().__init__(*level.conv_norm_activation(model, in_channels, channels))
         self.out_channels = channels
 
 
-class PatchStem(ConvStem):
+class PatchStem(Stem):
     """Halves the resolution at once; the head then predicts 2x2 pixels from each position.
 
     Full-resolution levels have few channels, so they wait on memory and learn little per FLOP.
     """
 
-    kernel = 4
-    stride = 2
+    def __init__(
+        self, in_channels: int, channels: int, model: ModelSpec, level: Level = PLANE
+    ) -> None:
+        stride = level.stride
+        kernel = tuple(4 if by > 1 else side for by, side in zip(stride, level.kernel, strict=True))
+        super().__init__(*level.conv_norm_activation(model, in_channels, channels, kernel, stride))
+        self.out_channels, self.stride = channels, stride
 
 
 STEMS: dict[str, type[Stem]] = {"none": NoStem, "conv": ConvStem, "patch": PatchStem}

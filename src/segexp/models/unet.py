@@ -1,8 +1,9 @@
 """The one U-Net, described by Hidy's attributes."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Self
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,25 +12,34 @@ from segexp.models.blocks import Blocks, build_part
 from segexp.models.encoders import build_encoder
 from segexp.models.init import initialise
 from segexp.models.laterals import LATERALS, Lateral, NoLateral
+from segexp.models.layers import Level, pad_channels
 from segexp.models.network import Network, normalises_per_image
 from segexp.models.sampling import UPSAMPLINGS, Upsampling
 from segexp.models.skips import pad_or_cut_channels
 from segexp.specs.data import Plan
+from segexp.specs.geometry import Axes
 from segexp.specs.network import NetworkSpec
 
 
 class DecoderLevel(nn.Module):
     def __init__(
-        self, spec: NetworkSpec, below_channels: int, lateral_channels: int | None, channels: int
+        self,
+        spec: NetworkSpec,
+        level: Level,
+        below_channels: int,
+        lateral_channels: int | None,
+        channels: int,
     ) -> None:
         super().__init__()
-        self.up = build_part(spec.upsampling, UPSAMPLINGS, Upsampling, below_channels, channels)
+        self.up = build_part(
+            spec.upsampling, UPSAMPLINGS, Upsampling, level, below_channels, channels
+        )
         self.lateral = (
-            build_part(spec.lateral, LATERALS, Lateral, channels, lateral_channels)
+            build_part(spec.lateral, LATERALS, Lateral, level, channels, lateral_channels)
             if lateral_channels
             else NoLateral(channels, 0)
         )
-        self.blocks = Blocks(spec, self.lateral.out_channels, channels, channels)
+        self.blocks = Blocks(spec, level, self.lateral.out_channels, channels, channels)
         self.skip_carries_lateral = spec.skip.decoder == "both"
 
     def forward(self, below: Tensor, lateral: Tensor | None) -> Tensor:
@@ -40,17 +50,27 @@ class DecoderLevel(nn.Module):
 
 
 class Head(nn.Module):
-    """Logits for `scale` x `scale` pixels at each position."""
+    """Logits for a block of `scale` voxels at each position."""
 
-    def __init__(self, channels: int, classes: int, scale: int, sigmoid: bool) -> None:
+    def __init__(
+        self, level: Level, channels: int, classes: int, scale: Axes, sigmoid: bool
+    ) -> None:
         super().__init__()
         self.scale, self.sigmoid = scale, sigmoid
-        self.conv = nn.Conv2d(channels, (classes - sigmoid) * scale**2, 1)
+        self.conv = level.conv(channels, (classes - sigmoid) * math.prod(scale), 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = F.pixel_shuffle(self.conv(x), self.scale)
+        logits = _channels_to_space(self.conv(x), self.scale)
         # A softmax against a background logit of zero is the sigmoid.
-        return F.pad(logits, (0, 0, 0, 0, 1, 0)) if self.sigmoid else logits
+        return pad_channels(logits, 1, 0) if self.sigmoid else logits
+
+
+def _channels_to_space(x: Tensor, scale: Axes) -> Tensor:
+    if len(scale) == 2:
+        return F.pixel_shuffle(x, scale[0])
+    size = [side * by for side, by in zip(x.shape[2:], scale, strict=True)]
+    blocks = x.unflatten(1, (-1, *scale)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    return blocks.reshape(*blocks.shape[:2], *size)
 
 
 class Rescale(nn.Module):
@@ -59,21 +79,24 @@ class Rescale(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, level: Level, channels: int) -> None:
         super().__init__()
-        self.scale = nn.Buffer(torch.ones(channels, 1, 1))
-        self.shift = nn.Buffer(torch.zeros(channels, 1, 1))
+        self.scale = nn.Buffer(level.per_channel(channels, 1.0))
+        self.shift = nn.Buffer(level.per_channel(channels, 0.0))
 
     def forward(self, images: Tensor) -> Tensor:
         return images * self.scale + self.shift
 
 
 class UNet(Network):
-    """A 2D U-Net. `classes` counts the background.
+    """A U-Net in 2D or 3D. `classes` counts the background.
 
     Describe it by a spec, or by keywords named as on the command line:
 
         UNet(in_channels=1, classes=4, depth=4, channels=16, skip="repeat", init="orthogonal")
+
+    In 3D, `anisotropy` (the slice gap over the pixel size) and `patch_size` decide along which
+    axes each level convolves and pools.
     """
 
     def __init__(
@@ -82,6 +105,9 @@ class UNet(Network):
         classes: int = 2,
         spec: NetworkSpec | None = None,
         *,
+        spatial_dims: int = 2,
+        anisotropy: float = 1.0,
+        patch_size: Sequence[int] | None = None,
         seed: int = 0,
         **choices: Any,
     ) -> None:
@@ -95,28 +121,29 @@ class UNet(Network):
         if model.architecture != "unet":
             raise UserError(f"{model.architecture} is another network, and not this U-Net.")
         self.spec, self.in_channels, self.classes = spec, in_channels, classes
-        self.rescale = Rescale(in_channels) if spec.init.weights else nn.Identity()
-        self.encoder = encoder = build_encoder(spec, in_channels)
-        self.stride = encoder.strides[-1]
+        self.image = image = _input_level(spec, spatial_dims, anisotropy, patch_size)
+        self.rescale = Rescale(image, in_channels) if spec.init.weights else nn.Identity()
+        self.encoder = encoder = build_encoder(spec, in_channels, image)
+        self.stride = encoder.geometry[-1].scale
 
-        level_count = (self.stride // encoder.decoder_stride).bit_length() - 1
-        self.decoder_strides = [self.stride >> level for level in range(1, level_count + 1)]
+        level_count = len(encoder.geometry) - 1
         if model.encoder and isinstance(model.channels, tuple) and level_count != model.depth:
             raise UserError(
                 f"{model.encoder} needs {level_count} decoder levels. Give model.channels as one "
                 "number."
             )
-        lateral_channels = dict(zip(encoder.strides, encoder.channels, strict=True))
-        channels = [encoder.channels[-1], *reversed(model.channels_of(level_count))]
+        laterals = dict(zip(encoder.taps, encoder.channels, strict=True))
+        channels = [*model.channels_of(level_count), encoder.channels[-1]]
         self.decoder = nn.ModuleList(
-            DecoderLevel(spec, channels[level], lateral_channels.get(stride), channels[level + 1])
-            for level, stride in enumerate(self.decoder_strides)
+            DecoderLevel(spec, level, channels[place + 1], laterals.get(place), channels[place])
+            for place, level in reversed(list(enumerate(encoder.geometry[:-1])))
         )
 
         sigmoid = model.output == "sigmoid"
-        self.head = Head(channels[-1], classes, encoder.decoder_stride, sigmoid)
+        self.head = Head(image, channels[0], classes, encoder.geometry[0].scale, sigmoid)
         self.coarse_heads = nn.ModuleList(
-            Head(count, classes, 1, sigmoid) for count in channels[-2::-1][: model.deep_supervision]
+            Head(image, count, classes, image.per_axis(1), sigmoid)
+            for count in channels[1:][: model.deep_supervision]
         )
         initialise(self, spec.init.scheme, seed)
         if not spec.has_plugins:
@@ -135,14 +162,20 @@ class UNet(Network):
     def set_logit_biases(self, biases: Tensor) -> None:
         for head in (self.head, *self.coarse_heads):
             head.get_parameter("conv.bias").copy_(
-                biases[int(head.sigmoid) :].repeat_interleave(head.scale**2)
+                biases[int(head.sigmoid) :].repeat_interleave(math.prod(head.scale))
             )
 
     def fit_to(self, plan: Plan) -> None:
         needed = plan.in_channels, len(plan.classes) + 1
         if needed != (self.in_channels, self.classes):
             raise UserError("These data need UNet(in_channels={}, classes={}).".format(*needed))
-        if self.spec.has_plugins and "memory_format" not in vars(self):
+        # A checkpoint is built again from its plan, so the two must agree.
+        if not all(level.suits(plan) for level in (self.image, *self.encoder.geometry)):
+            raise UserError(
+                f"These data need UNet(spatial_dims={plan.spatial_dims}, "
+                f"anisotropy={plan.anisotropy}, patch_size={plan.patch_size})."
+            )
+        if self.spec.has_plugins and "channels_last" not in vars(self):
             self.choose_memory_format(plan)
 
     def logit_layers(self) -> list[nn.Module]:
@@ -150,9 +183,20 @@ class UNet(Network):
 
     def heads(self, images: Tensor) -> list[Tensor]:
         features = self.encoder(self.rescale(images))
-        laterals = dict(zip(self.encoder.strides, features, strict=True))
+        laterals = dict(zip(self.encoder.taps, features, strict=True))
         maps = [features[-1]]
-        for stride, level in zip(self.decoder_strides, self.decoder, strict=True):
-            maps.insert(0, level(maps[0], laterals.get(stride)))
+        for place, level in zip(reversed(range(len(self.decoder))), self.decoder, strict=True):
+            maps.insert(0, level(maps[0], laterals.get(place)))
         heads = self.logit_layers() if self.training else [self.head]
         return [head(x) for head, x in zip(heads, maps, strict=False)]
+
+
+def _input_level(
+    spec: NetworkSpec, spatial_dims: int, anisotropy: float, patch_size: Sequence[int] | None
+) -> Level:
+    if spatial_dims not in (2, 3) or (patch_size and len(patch_size) != spatial_dims):
+        raise UserError("spatial_dims is 2 or 3, and a patch_size has that many sides.")
+    if spatial_dims == 2 and spec.model.flat_levels:
+        raise UserError("model.flat_levels has no effect in 2D. Leave it out, or use model=unet3d.")
+    sides = tuple(patch_size) if patch_size else None
+    return Level(spatial_dims, anisotropy, sides, spec.model.flat_levels)

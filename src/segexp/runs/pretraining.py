@@ -171,7 +171,7 @@ def prepare(spec: PretrainSpec | MaskedSpec) -> PretrainingJob:
         root = Path(spec.data.root).expanduser() if spec.data.root else generated_shapes()
         job = ClassificationJob(spec, find_photos(root))
         side, option = job.size, "data.size"
-    if side <= (stride := job.build_network().encoder.strides[-1]):
+    if side <= (stride := job.build_network().encoder.geometry[-1].scale[0]):
         raise UserError(
             f"The encoder shrinks its input {stride} times, which leaves nothing of {side} "
             f"pixels. Lower model.depth or raise {option}."

@@ -82,6 +82,8 @@ class ModelSpec(Spec):
     """A cap on that doubling."""
     convs: int = Field(2, ge=1, le=8)
     """Convolutions per block."""
+    flat_levels: NonNegativeInt = 0
+    """In 3D, this many of the finest levels keep their kernels in the plane, which is cheaper."""
     norm: Norm = "batch"
     """batch, instance, group or none."""
     activation: Activation = "relu"
@@ -233,7 +235,13 @@ class NetworkSpec(Spec):
                 (rest | set(_UNET_PARTS), f"{model.architecture} is a fixed reference network")
             )
         if model.encoder:
-            own = {"downsampling", "stem", "model.depth", "model.uniform_layers"}
+            own = {
+                "downsampling",
+                "stem",
+                "model.depth",
+                "model.uniform_layers",
+                "model.flat_levels",
+            }
             idle.append((own, f"{model.encoder} brings its own encoder"))
         if model.depth == 1:
             between = {"downsampling", "upsampling", "lateral", "skip.decoder"}

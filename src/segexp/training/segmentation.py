@@ -107,7 +107,7 @@ class SegmentationModule(TaskModule):
         if isinstance(self.loss, BatchDice):
             self.loss.regions = plan.region_indices
         elif isinstance(self.loss, ForeignLoss):
-            self.loss.find_form(len(plan.classes) + 1, axes=2)
+            self.loss.find_form(len(plan.classes) + 1, axes=plan.spatial_dims)
 
     def batch_loss(self, batch: Any) -> Tensor:
         images, labels = _images_and_labels(batch)

@@ -75,7 +75,7 @@ def transfer(pretrained: Pretrained, network: UNet, spec: NetworkSpec, plan: Pla
     mixing = torch.kron(copies, torch.kron(_neighbours(takes.context, plan.context), channels))
     own = network.encoder.state_dict()
     if not torch.equal(mixing, torch.eye(plan.in_channels)):
-        for name in _input_kernels(own, spec, plan.in_channels):
+        for name in _input_kernels(network):
             if name in weights and weights[name].shape[1:2] == mixing.shape[:1]:
                 weights[name] = torch.einsum("os...,st->ot...", weights[name], mixing)
     _refuse_misfit(pretrained, weights, own, spec.encoder_choices())
@@ -89,8 +89,8 @@ def transfer(pretrained: Pretrained, network: UNet, spec: NetworkSpec, plan: Pla
     pairs = zip(plan.intensity, earlier or plan.intensity, strict=True)
     gain, offset = torch.tensor([_to_picture(*pair) for pair in pairs]).T
     for name, values in (("scale", scale * gain), ("shift", scale * offset + shift)):
-        per_channel = values.repeat(1, 2 * plan.context + 1)
-        network.rescale.get_buffer(name).copy_(per_channel.view(-1, 1, 1))
+        buffer = network.rescale.get_buffer(name)
+        buffer.copy_(values.repeat(1, 2 * plan.context + 1).view_as(buffer))
 
 
 def _to_picture(intensity: Intensity, earlier: Intensity | None = None) -> tuple[float, float]:
@@ -114,10 +114,11 @@ def _neighbours(before: int, now: int) -> Tensor:
     return torch.eye(2 * now + 1)[torch.arange(-before, before + 1).clamp(-now, now) + now]
 
 
-def _input_kernels(own: dict[str, Tensor], spec: NetworkSpec, in_channels: int) -> list[str]:
+def _input_kernels(network: UNet) -> list[str]:
     """Those that read the image are the ones that grow with it, whatever the encoder."""
+    own = network.encoder.state_dict()
     with torch.random.fork_rng(devices=[]):
-        wider = build_encoder(spec, in_channels + 1).state_dict()
+        wider = build_encoder(network.spec, network.in_channels + 1, network.image).state_dict()
     return [name for name, tensor in own.items() if wider[name].shape != tensor.shape]
 
 
