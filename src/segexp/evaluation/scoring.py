@@ -59,7 +59,8 @@ def score_split(
     card = Scorecard.of(plan, split)
     card.synthetic |= dataset.description.synthetic
     card.pictures = dataset.is_pictures
-    if segmenter.largest_component and "unfiltered" not in protocols:
+    record = segmenter.record()
+    if (record.largest_component or record.postprocessing) and "unfiltered" not in protocols:
         protocols = [*protocols, "unfiltered"]
     pixels = PixelMetrics(len(plan.classes) + 1)
     seconds = slices = 0.0

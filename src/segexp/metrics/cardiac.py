@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pykdtree.kdtree import KDTree
 
-from segexp.metrics.regions import foreground_box
+from segexp.volumes.boxes import foreground_box
 
 Measures = Mapping[str, float]
 

@@ -7,7 +7,7 @@ grid is much cheaper than searching a tree. Only the rest is searched for.
 import numpy as np
 from pykdtree.kdtree import KDTree
 
-from segexp.metrics.regions import flat_steps
+from segexp.volumes.boxes import flat_steps
 
 _REACH_VOXELS = 8
 _PIXELS_PER_SEARCH = 100  # a distance transform covers this many in the time of one tree search

@@ -5,6 +5,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from segexp.volumes.boxes import flat_steps, foreground_box
+
 _CACHED_VOXELS = 1 << 18
 
 
@@ -66,22 +68,6 @@ class Regions:
             flat -= index * step
             surface[axis] = index + self._origin[axis]
         return Region(self._labels, label, surface)
-
-
-def foreground_box(labels: np.ndarray) -> tuple[slice, ...]:
-    """The bounding box of all that is not 0; it has no extent if there is nothing."""
-    occupied = np.flatnonzero(np.bitwise_or.reduce(labels, axis=tuple(range(1, labels.ndim))))
-    if not occupied.size:
-        return (slice(0, 0),) * labels.ndim
-    side = slice(occupied[0], occupied[-1] + 1)
-    if labels.ndim == 1:
-        return (side,)
-    return (side, *foreground_box(np.bitwise_or.reduce(labels[side], axis=0)))
-
-
-def flat_steps(array: np.ndarray) -> list[int]:
-    """How far a step along each axis moves in the flattened array."""
-    return [stride // array.itemsize for stride in array.strides]
 
 
 def _surface_indices(padded: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ class SegmenterRecord(BaseModel):
     regions: dict[str, tuple[int, ...]] = {}  # each a union of classes, by their ids
     flips: bool
     largest_component: bool
+    postprocessing: str | None = None  # in words; empty for none, and None in format 1
 
 
 class Evaluation(BaseModel):

@@ -18,7 +18,7 @@ class SegmenterSpec(Spec):
     flips: bool | None = None
     """Average the predictions for mirrored inputs; by default as the run was scored."""
     largest_component: bool | None = None
-    """Keep the largest 3D component, or a lone ventricle's longest; by default as it was scored."""
+    """true keeps one 3D component, and false all. By default as the run was scored."""
     check_intensities: bool = True
     """Refuse scans whose intensities are unlike the training scans'."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"

@@ -1,5 +1,6 @@
 """Trying a plan on the training labels: what would a perfect network score? Imports no torch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from segexp.data.labels import IGNORED, LabelScheme, annotated_part, resized_labels
-from segexp.data.planning.components import keep_structures
+from segexp.data.planning.components import drop_strays, keep_structures
 from segexp.data.readers.base import Case
 from segexp.data.scans import in_threads, resampled_size
 from segexp.data.survey import Survey, remembered
@@ -19,6 +20,10 @@ _CASES_FOR_A_CEILING = 12
 _CASES_FOR_THE_RULE = 200
 _LEAST_MEAN_DICE_UNDER_THE_RULE = 0.995
 _LEAST_DICE_UNDER_THE_RULE = 0.8
+# A class is compact if it loses only crumbs with its strays: 1% at worst, and 0.04% on average.
+_LEAST_COMPACT_DICE, _LEAST_MEAN_COMPACT_DICE = 0.995, 0.9998
+_LEAST_COMPACT_CASES = 10
+_LEAST_COMPACT_PRESENCE = 0.75  # what many scans lack may be a lesion, and the next may have two
 
 Dice = dict[str, float]  # by class, for those that a case has
 
@@ -51,24 +56,56 @@ class TrainingLabels:
         dice = dict(zip(cases, in_threads(trial, cases), strict=True))
         return {n: fmean(dice[case][n] for case in some) for n, some in holders.items() if some}
 
+    def with_postprocessing(self, plan: Plan) -> Plan:
+        """The plan with the strictest rule that leaves the training labels whole."""
+        if plan.cardiac:
+            plan = plan.model_copy(update={"in_one_piece": self.in_one_piece(plan)})
+        if plan.filters_components:
+            return plan
+        return plan.model_copy(update={"compact_classes": self._compact_classes(plan)})
+
     def in_one_piece(self, plan: Plan) -> bool:
-        """Whether dropping stray components leaves every class whole, but for crumbs."""
         scheme = LabelScheme.of(plan)
+        by_class = self._dice_under(plan, scheme, "one", lambda one: keep_structures(one, plan))
+        return all(
+            fmean(dice) >= _LEAST_MEAN_DICE_UNDER_THE_RULE
+            and min(dice) >= _LEAST_DICE_UNDER_THE_RULE
+            for dice in by_class.values()
+        )
+
+    def _compact_classes(self, plan: Plan) -> tuple[int, ...]:
+        # A scan that is annotated only in part may hide a second piece.
+        complete = [survey for survey in self.surveys.values() if not survey.ignored_voxels]
+        least = max(_LEAST_COMPACT_CASES, _LEAST_COMPACT_PRESENCE * len(complete))
+        common = [i for i in plan.classes if sum(i in s.labels for s in complete) >= least]
+        if not common:
+            return ()
+        indices, scheme = range(1, len(plan.classes) + 1), LabelScheme(plan.classes)
+        by_class = self._dice_under(plan, scheme, "strays", lambda one: drop_strays(one, indices))
+        return tuple(
+            label
+            for label in common
+            if (dice := by_class.get(plan.classes[label]))
+            and min(dice) >= _LEAST_COMPACT_DICE
+            and fmean(dice) >= _LEAST_MEAN_COMPACT_DICE
+        )
+
+    def _dice_under(
+        self, plan: Plan, scheme: LabelScheme, name: str, rule: Callable[[np.ndarray], np.ndarray]
+    ) -> dict[str, list[float]]:
+        """What each class's labels score against themselves after a rule, case by case."""
 
         def measure(indices: np.ndarray) -> Dice:
             annotated = indices[(indices != IGNORED).any(axis=(1, 2))]
             truth, _ = annotated_part(annotated, annotated)
-            return _dice(keep_structures(truth, plan), truth, scheme)
+            return _dice(rule(truth), truth, scheme)
 
         cases = self._cases_with(plan.classes)[:_CASES_FOR_THE_RULE]
-        trials = list(in_threads(lambda case: self._measured(case, plan, "rule", measure), cases))
-        by_class = [[dice[name] for dice in trials if name in dice] for name in plan.scored_names]
-        return all(
-            fmean(dice) >= _LEAST_MEAN_DICE_UNDER_THE_RULE
-            and min(dice) >= _LEAST_DICE_UNDER_THE_RULE
-            for dice in by_class
-            if dice
-        )
+        by_class = defaultdict(list)
+        for trial in in_threads(lambda case: self._measured(case, plan, name, measure), cases):
+            for class_name, dice in trial.items():
+                by_class[class_name].append(dice)
+        return by_class
 
     def _cases_with(self, ids: Iterable[int]) -> list[Case]:
         """In an order that looks random, and that all folds share."""
