@@ -1,15 +1,20 @@
-"""ACDC with MONAI and Lightning, as a competent user would write it. The peer in training.py.
+"""Training with MONAI and Lightning, as a competent user would write it. The benchmarks' peer.
 
-python benchmarks/monai_peer.py ACDC --steps 3000 --lr 3e-3 --tuned
+python benchmarks/monai_peer.py --acdc ACDC --steps 1700 --tuned    a DynUNet on fold 0, scored
+python benchmarks/monai_peer.py --like RUN --steps 100 --tuned      RUN's network and data, unscored
 
-From segexp it takes the split, the post-processing and, on request, the network. Its last line
-of output is JSON.
+From segexp it takes the split and the post-processing; with --like also the network, the grid, the
+patch and the batch size, in 2D or 3D. Its last line of output is JSON.
 """
 
 import argparse
 import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
@@ -18,38 +23,66 @@ from monai import transforms as T
 from monai.data import CacheDataset, DataLoader, set_track_meta
 from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet
+from timing import UNTIMED_STEPS
 
-from segexp import UNet
 from segexp.data.dataset import open_dataset
 from segexp.data.planning.components import keep_largest_component
+from segexp.inference.loading import load_member
+from segexp.records.folders import RunFolder
 from segexp.specs.data import DataSpec
 
 KEYS = ("image", "label")
-SPACING_MM = 1.5
-UNTIMED_STEPS = 20
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 HAS_BF16 = DEVICE == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
-def load_volume(case):
+@dataclass
+class Setup:
+    network: torch.nn.Module
+    data: DataSpec
+    patch: tuple[int, ...] = (96, 96)
+    batch_size: int = 12
+    spacing_mm: tuple[float | None, ...] = (None, 1.5, 1.5)  # None keeps the scan's own
+    label_ids: tuple[int, ...] | None = None  # those to keep, if not all
+
+
+def dynunet_on_acdc(root):
+    filters = (16, 32, 64, 96, 128)
+    network = DynUNet(2, 1, 4, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters, norm_name="batch")
+    return Setup(network, DataSpec(name="acdc", root=root))
+
+
+def like(folder):
+    run, batch_size = load_member(folder), RunFolder(folder).read_summary().batch_size
+    plan, network = run.plan, run.network.train()
+    spacing_mm = plan.slice_spacing_mm, plan.spacing_mm, plan.spacing_mm
+    return Setup(network, run.spec.data, plan.patch_size, batch_size, spacing_mm, (*plan.classes,))
+
+
+def load_volume(setup, case):
+    """The resampled image and label, and the untouched label, as (1, slices, rows, columns)."""
     read = T.LoadImage(ensure_channel_first=True)
-    image, label = read(case.images[0]), read(case.label)
-    size = (np.multiply(image.shape[1:3], image.pixdim[:2].numpy()) / SPACING_MM).round()
-    size = size.astype(int).tolist()
-    image = T.NormalizeIntensity()(image).as_tensor().permute(3, 0, 1, 2)
-    label = label.as_tensor().permute(3, 0, 1, 2)
-    resize = torch.nn.functional.interpolate
-    return resize(image, size, mode="bilinear"), resize(label, size, mode="nearest-exact"), label
+    image, label = read(case.images[0]), read(case.label).as_tensor().permute(0, 3, 1, 2)
+    axes = zip(label.shape[1:], image.pixdim[[2, 0, 1]].tolist(), setup.spacing_mm, strict=True)
+    size = [round(length * own / (wanted or own)) for length, own, wanted in axes]
+    image = T.NormalizeIntensity()(image).as_tensor().permute(0, 3, 1, 2)
+    resize = partial(torch.nn.functional.interpolate, size=size)
+    resized = resize(label[None], mode="nearest-exact")[0]
+    if setup.label_ids:
+        indices = torch.zeros(256)
+        indices[list(setup.label_ids)] = torch.arange(1.0, len(setup.label_ids) + 1)
+        resized = indices[resized.long()]
+    return resize(image[None], mode="trilinear")[0], resized, label
 
 
-def training_data(cases, patch):
-    slices = [
-        {"image": image, "label": label}
-        for case in cases
-        for image, label in zip(*load_volume(case)[:2], strict=True)
-    ]
-    window = (round(1.5 * patch),) * 2
-    modes = ("bilinear", "nearest")
+def training_data(setup, cases):
+    """As in segexp, a 3D patch is turned and zoomed within its slices."""
+    with ThreadPoolExecutor() as pool:
+        pairs = [volumes[:2] for volumes in pool.map(partial(load_volume, setup), cases)]
+    *depth, rows, columns = setup.patch
+    if not depth:
+        pairs = [pair for x, y in pairs for pair in zip(x.unbind(1), y.unbind(1), strict=True)]
+    window = (*depth, round(1.5 * rows), round(1.5 * columns))
     transforms = [
         T.SpatialPadd(KEYS, window),
         T.FgBgToIndicesd("label"),
@@ -59,11 +92,11 @@ def training_data(cases, patch):
         T.SelectItemsd(KEYS),
         T.RandAffined(
             KEYS,
-            (patch, patch),
+            setup.patch,
             prob=1,
             rotate_range=np.radians(25),
-            scale_range=(0.2, 0.2),
-            mode=modes,
+            scale_range=(0, 0.2, 0.2) if depth else (0.2, 0.2),
+            mode=("bilinear", "nearest"),
             padding_mode="zeros",
             cache_grid=True,
         ),
@@ -72,23 +105,20 @@ def training_data(cases, patch):
         T.RandShiftIntensityd("image", 0.3, prob=1),
         T.RandGaussianNoised("image", prob=1 / 3, std=0.15),
     ]
-    return CacheDataset(slices, T.Compose(transforms), copy_cache=False, progress=False)
-
-
-def build_network(name):
-    if name == "segexp":
-        choices = {"stem": "patch", "lateral": "add", "upsampling": "nearest"}
-        return UNet(1, 4, depth=5, channels=32, max_channels=96, **choices)
-    filters = (16, 32, 64, 96, 128)
-    return DynUNet(2, 1, 4, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, filters, norm_name="batch")
+    samples = [dict(zip(KEYS, pair, strict=True)) for pair in pairs]
+    threads = None if depth else 1
+    return CacheDataset(
+        samples, T.Compose(transforms), num_workers=threads, copy_cache=False, progress=False
+    )
 
 
 class Module(pl.LightningModule):
-    def __init__(self, options):
+    def __init__(self, setup, options):
         super().__init__()
         self.options = options
-        self.layout = torch.channels_last if options.tuned else torch.contiguous_format
-        self.network = build_network(options.network).to(memory_format=self.layout)
+        last = torch.channels_last if len(setup.patch) == 2 else torch.channels_last_3d
+        self.layout = last if options.tuned else torch.contiguous_format
+        self.network = setup.network.to(memory_format=self.layout)
         self.loss = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, batch=True)
 
     def forward(self, images):
@@ -109,11 +139,11 @@ class Module(pl.LightningModule):
 
 
 @torch.inference_mode()
-def mean_dice(module, cases, tuned):
+def mean_dice(setup, module, cases, tuned):
     module.eval().to(DEVICE)
     scores = []
     for case in cases:
-        images, _, truth = load_volume(case)
+        images, _, truth = (volume.transpose(0, 1) for volume in load_volume(setup, case))
         rows, columns = images.shape[-2:]
         padded = torch.nn.functional.pad(images, (0, -columns % 32, 0, -rows % 32))
         with torch.autocast(DEVICE, torch.bfloat16, tuned and HAS_BF16):
@@ -130,27 +160,27 @@ def mean_dice(module, cases, tuned):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("acdc")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--acdc")
+    source.add_argument("--like", type=Path, metavar="RUN")
     parser.add_argument("--tuned", action="store_true", help="bf16, channels-last, no metadata")
-    parser.add_argument("--network", choices=("dynunet", "segexp"), default="dynunet")
     parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--lr", type=float, default=3e-3)
-    parser.add_argument("--patch", type=int, default=96)
-    parser.add_argument("--batch", type=int, default=12)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=max((os.cpu_count() or 1) - 2, 0))
-    parser.add_argument("--unscored", action="store_true")
     options = parser.parse_args()
 
-    pl.seed_everything(0, workers=True, verbose=False)
-    dataset = open_dataset(DataSpec(name="acdc", root=options.acdc))
-    data = training_data(dataset.cases("train"), options.patch)
+    pl.seed_everything(options.seed, workers=True, verbose=False)
+    setup = like(options.like) if options.like else dynunet_on_acdc(options.acdc)
+    dataset = open_dataset(setup.data)
+    data = training_data(setup, dataset.cases("train"))
     set_track_meta(not options.tuned)
-    sampler = torch.utils.data.RandomSampler(data, num_samples=options.steps * options.batch)
+    sampler = torch.utils.data.RandomSampler(data, num_samples=options.steps * setup.batch_size)
     on_gpu = DEVICE == "cuda"
     loader = DataLoader(
-        data, options.workers, batch_size=options.batch, sampler=sampler, pin_memory=on_gpu
+        data, options.workers, batch_size=setup.batch_size, sampler=sampler, pin_memory=on_gpu
     )
-    module = Module(options)
+    module = Module(setup, options)
     pl.Trainer(
         devices=1,
         max_steps=options.steps,
@@ -159,11 +189,11 @@ def main():
         barebones=True,
     ).fit(module, loader)
     seconds = time.perf_counter() - module.started
-    result = {"slices_per_second": (options.steps - UNTIMED_STEPS) * options.batch / seconds}
-    if not options.unscored:
+    result = {"patches_per_second": (options.steps - UNTIMED_STEPS) * setup.batch_size / seconds}
+    if options.acdc:
         set_track_meta(True)
         torch.backends.cudnn.benchmark = False
-        result["dice"] = mean_dice(module, dataset.cases("val"), options.tuned)
+        result["dice"] = mean_dice(setup, module, dataset.cases("val"), options.tuned)
     print(json.dumps(result))
 
 

@@ -1,5 +1,6 @@
 """The benchmarks' clocks: one for a whole command, and one for a block of Python."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,9 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+UNTIMED_STEPS = 20  # rates are measured after these
 
 
 @dataclass
@@ -37,6 +41,12 @@ def time_command(*command, allowed_codes=(0,)):
 
 def time_python(*arguments, allowed_codes=(0,)):
     return time_command(sys.executable, *arguments, allowed_codes=allowed_codes)
+
+
+def time_peer(*arguments):
+    """What monai_peer.py found, and its whole command's `seconds`."""
+    timing = time_python(Path(__file__).with_name("monai_peer.py"), *arguments)
+    return json.loads(timing.last_line) | {"seconds": timing.seconds}
 
 
 @contextmanager

@@ -1,12 +1,12 @@
-"""Training speed on ACDC fold 0, side by side with monai_peer.py. Run it on a quiet machine.
+"""Training speed on fold 0, side by side with monai_peer.py. Run it on a quiet machine.
 
 python benchmarks/training.py ACDC                       every measure
-python benchmarks/training.py ACDC --only throughput     or some: start, share, throughput, race
+python benchmarks/training.py ACDC --only throughput     or some: start, share, throughput
 python benchmarks/training.py ACDC --checkout FOLDER     against another commit of segexp
+python benchmarks/training.py SYNAPSE --only throughput --set data=synapse model=unet3d
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -15,37 +15,30 @@ import tempfile
 import time
 from pathlib import Path
 
-from monai_peer import UNTIMED_STEPS
-from timing import stopwatch, time_python
+from timing import UNTIMED_STEPS, stopwatch, time_peer, time_python
 
 from segexp.environment import environment
 from segexp.records.folders import RunFolder
 from segexp.records.tables import read_table
 
-TARGET_DICE = 0.89
 # What the peer's network and optimiser are in the throughput measure.
 LIKE_THE_PEER = ("data.context=0", "model.deep_supervision=0", "optim=adamw")
+PEERS = ("plain", "tuned")
 
 
 def train_command(options, *overrides):
-    data = ("data=acdc", f"data.root={options.acdc}", f"logger={options.logger}")
     output = f"output_dir={tempfile.mkdtemp(dir=options.scratch)}"
-    return ("-m", "segexp.train", *data, output, *overrides)
+    return ("-m", "segexp.train", *options.set, f"data.root={options.root}", output, *overrides)
 
 
 def train(options, *overrides):
-    timing = time_python(*train_command(options, *overrides))
-    return timing.seconds, RunFolder(Path(timing.last_line.removeprefix("Run folder: ")))
+    budget = f"trainer.max_steps={options.steps}", "trainer.validations=0"
+    timing = time_python(*train_command(options, *budget, *overrides), allowed_codes=(0, 3))
+    return RunFolder(Path(timing.last_line.removeprefix("Run folder: ")))
 
 
-def peer(options, *arguments):
-    timing = time_python(Path(__file__).with_name("monai_peer.py"), options.acdc, *arguments)
-    return json.loads(timing.last_line) | {"seconds": timing.seconds}
-
-
-def steady_rate(options, *overrides):
-    """Slices per second after the first steps, as the peer measures it."""
-    _, run = train(options, f"trainer.max_steps={options.steps}", *overrides)
+def steady_rate(run):
+    """Patches per second after the first steps, as the peer measures it."""
     history = read_table(run.history).query(f"step >= {UNTIMED_STEPS}")
     span = history.iloc[-1] - history.iloc[0]
     return span["step"] * run.read_summary().batch_size / span["seconds"]
@@ -76,7 +69,7 @@ def share(options):
     from segexp.runs.tasks.segmentation import SegmentationTask
 
     keep_freed_memory()
-    task = SegmentationTask(prepare(configure("data=acdc", f"data.root={options.acdc}")))
+    task = SegmentationTask(prepare(configure(*options.set, f"data.root={options.root}")))
     hardware = Hardware.choose()
     module = task.build_module().to(hardware.device)
     optimizer = module.build_optimizer()
@@ -97,67 +90,50 @@ def share(options):
                 step()
             if on_gpu:
                 torch.cuda.synchronize()
-    bare, whole = count * len(batch["image"]) / timing.seconds, steady_rate(options)
-    print(f"Default recipe: {whole:.0f} slices/s, {whole / bare:.0%} of the bare step ({hardware})")
+    bare, whole = count * len(batch["image"]) / timing.seconds, steady_rate(train(options))
+    print(
+        f"Default recipe: {whole:.0f} patches/s, {whole / bare:.0%} of the bare step ({hardware})"
+    )
 
 
 def against(options):
     """The default recipe here and in another checkout, in turns."""
     rates = {"here": [], options.checkout: []}
     for _ in range(3):
-        rates["here"].append(steady_rate(options))
+        rates["here"].append(steady_rate(train(options)))
         with environment({"PYTHONPATH": str(Path(options.checkout, "src"))}):
-            rates[options.checkout].append(steady_rate(options))
+            rates[options.checkout].append(steady_rate(train(options)))
     for name, found in rates.items():
-        print(f"{name}: {', '.join(f'{rate:.1f}' for rate in found)} slices/s")
+        print(f"{name}: {', '.join(f'{rate:.1f}' for rate in found)} patches/s")
     ours, theirs = map(statistics.median, rates.values())
     print(f"Ratio of the medians: {ours / theirs:.3f}")
 
 
 def throughput(options):
-    ours = steady_rate(options, *LIKE_THE_PEER)
-    print(f"Same network and optimiser: segexp {ours:.0f} slices/s")
-    for name, flags in (("plain", ()), ("tuned", ("--tuned",))):
-        same = ("--network", "segexp", "--steps", options.steps, "--unscored")
-        theirs = peer(options, *same, *flags)["slices_per_second"]
-        print(f"  {name} MONAI {theirs:.0f} slices/s; segexp is {ours / theirs:.2f} times as fast")
-
-
-def race(options):
-    """Both rates decay to zero, so each side gets whole runs of rising length, each cold."""
-
-    def ours(steps):
-        seconds, run = train(options, f"trainer.max_steps={steps}")
-        return {"seconds": seconds, "dice": run.read_summary().scores["val"].mean_dice}
-
-    def theirs(steps):
-        return peer(options, "--tuned", "--steps", steps, "--lr", options.peer_lr)
-
-    sides = {"segexp": (ours, options.our_steps), "tuned MONAI": (theirs, options.peer_steps)}
-    for name, (run, ladder) in sides.items():
-        for steps in ladder:
-            os.environ["SEGEXP_CACHE"] = tempfile.mkdtemp(dir=options.scratch)
-            result = run(steps)
-            print(f"{name}, {steps} steps: Dice {result['dice']:.4f} in {result['seconds']:.0f} s")
-            if result["dice"] >= TARGET_DICE:
-                break
+    run = train(options, *LIKE_THE_PEER)
+    ours, hardware = steady_rate(run), run.read_summary().hardware
+    print(f"Same network and optimiser: segexp {ours:.1f} patches/s ({hardware})")
+    for name in options.peers:
+        flags = ("--steps", options.peer_steps or options.steps, *["--tuned"] * (name == "tuned"))
+        theirs = time_peer("--like", run.path, *flags)["patches_per_second"]
+        print(f"  {name} MONAI {theirs:.1f} patches/s; segexp is {ours / theirs:.2f} times as fast")
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (start, share, throughput, race)}
+    measures = {measure.__name__: measure for measure in (start, share, throughput)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("acdc")
+    parser.add_argument("root")
+    parser.add_argument("--set", nargs="+", default=["data=acdc"], metavar="KEY=VALUE")
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
     parser.add_argument("--checkout", help="compare the rate with this checkout's, and no more")
     parser.add_argument("--steps", type=int, default=150, help="for rates; use 1000 on a GPU")
-    parser.add_argument("--our-steps", type=int, nargs="+", default=(800, 1000, 1250))
-    parser.add_argument("--peer-steps", type=int, nargs="+", default=(1600, 2000, 2500))
-    parser.add_argument("--peer-lr", type=float, default=3e-3)
-    parser.add_argument("--logger", default="wandb")
+    parser.add_argument("--peer-steps", type=int, help="if it should take fewer")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as options.scratch:
-        os.environ.update(WANDB_MODE="offline", SEGEXP_CACHE=f"{options.scratch}/cache")
+        os.environ["WANDB_MODE"] = "offline"
+        os.environ.setdefault("SEGEXP_CACHE", f"{options.scratch}/cache")
         for measure in [against] if options.checkout else map(measures.get, options.only):
             measure(options)
 
