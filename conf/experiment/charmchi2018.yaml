@@ -24,4 +24,4 @@ trainer:
 scoring:
   largest_component: false
   flips: false
-  protocols: [slicewise, largest, largest_slicewise]
+  protocols: [pooled, slicewise, largest, largest_slicewise]

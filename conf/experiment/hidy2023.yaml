@@ -4,7 +4,7 @@ defaults:
   - override /data: synapse
   - override /augment: hidy
   - override /model: hidy_unet
-  - override /loss: hidy_dice
+  - override /loss: hidy_dice_batch
   - override /optim: hidy_sgd
 init:
   heads: scheme

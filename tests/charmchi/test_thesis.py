@@ -91,6 +91,6 @@ def test_the_protocol_inherits_nothing_from_the_default_recipe():
         },
         "scoring": {
             "largest_component": False,
-            "protocols": ["slicewise", "largest", "largest_slicewise"],
+            "protocols": ["pooled", "slicewise", "largest", "largest_slicewise"],
         },
     }

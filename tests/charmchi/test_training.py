@@ -6,7 +6,7 @@ import torch
 import segexp
 from segexp.cli.compose import configure
 from segexp.inference.segmenter import Segmenter
-from segexp.models.layers import UniformConv2d
+from segexp.models.uniform import UniformConv
 from segexp.records.tables import read_table
 from segexp.runs.job import prepare
 from segexp.runs.run import run
@@ -40,7 +40,7 @@ def test_fixed_layers_survive_weight_decay_and_a_resume(tiny, optim):
     options = ("model.uniform_layers=2", "model.norm=none", "optim.weight_decay=0.5")
     folder = train_in_two_sittings(*tiny, *options, f"optim={optim}", "optim.lr=1e-3")
     layers = segexp.load_run(folder.path).network.modules()
-    fixed = [layer for layer in layers if isinstance(layer, UniformConv2d)]
+    fixed = [layer for layer in layers if isinstance(layer, UniformConv)]
     assert len(fixed) == 2
     for layer in fixed:
         assert (layer.weight == 1 / (9 * layer.in_channels)).all()
@@ -90,7 +90,7 @@ def test_the_protocol_scores_with_and_without_the_largest_component(small_acdc, 
     )
     scores = folder.read_summary().scores["val"]
     assert list(scores.per_class) == ["lv"]
-    assert set(scores.protocols) == {"slicewise", "largest", "largest_slicewise"}
+    assert set(scores.protocols) == {"pooled", "slicewise", "largest", "largest_slicewise"}
     everything, largest = read_table(folder.cases), read_table(folder.path / "cases-largest.csv")
     assert list(largest["volume_pred_ml"]) == pytest.approx(
         list(0.9 * everything["volume_pred_ml"])

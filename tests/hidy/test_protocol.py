@@ -1,12 +1,15 @@
 import math
 
 import pytest
+import torch
+from monai.losses import DiceLoss
 
 import segexp
 from segexp.cli.compose import configure
 from segexp.models.build import count_parameters
 from segexp.records.tables import read_table
 from segexp.runs.job import prepare
+from segexp.training.losses import build_loss
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -27,7 +30,7 @@ SNAPSHOT = {
         "batch_size": 24,
     },
     "augment": {"flips": "always", "quarter_turns": True, "rotation_degrees": 20},
-    "loss": {"name": "hidy_dice"},
+    "loss": {"name": "hidy_dice_batch"},
     "scoring": {"largest_component": False, "protocols": ["grid"]},
 }
 
@@ -47,6 +50,21 @@ def test_the_protocol_inherits_none_of_the_default_recipe():
     resolved = spec.model_dump(mode="json", exclude_defaults=True, exclude={"variant", "axes"})
     assert resolved == SNAPSHOT
     assert (spec.optim.momentum, spec.model.depth, spec.model.norm) == (0.9, 5, "batch")
+
+
+def test_the_loss_sums_over_the_batch_so_that_empty_slices_do_not_reward_a_collapse():
+    ours, by_slice = (
+        build_loss(configure("experiment=hidy2023", *choice).loss)
+        for choice in ([], ["loss=hidy_dice"])
+    )
+    labels = torch.zeros(8, 6, 6, dtype=torch.long)
+    labels[range(4), 0, 0] = torch.arange(1, 5)
+    targets = torch.nn.functional.one_hot(labels).movedim(-1, 1).float()
+    logits = torch.randn(targets.shape, generator=torch.Generator().manual_seed(0))
+    monai = DiceLoss(softmax=True, squared_pred=True, batch=True)
+    torch.testing.assert_close(ours(logits, targets), monai(logits, targets))
+    logits[:, 0] = 50
+    assert by_slice(logits, targets) < 0.11 and ours(logits, targets) > 0.79
 
 
 def test_twelve_cases_train_and_four_validate_for_150_epochs(protocol):

@@ -61,6 +61,16 @@ def test_slicewise_means_weigh_every_slice_alike():
     assert protocol_means(rows) == {"mean_dice": 0.75, "mean_hd_px": 1.25, "mean_hd_matched_px": 0}
 
 
+def test_pooled_dice_is_that_of_all_cases_stacked():
+    rng = np.random.default_rng(0)
+    pairs = [(rng.random((2, size, 5, 6)) < rng.random()).astype(int) for size in (1, 2, 7, 20)]
+    pairs[0][1], pairs[1][:] = 0, 0  # a false alarm, and a case that is empty in both
+    rows = [row for pair in pairs for row in case(*pair, None, "pooled")]
+    pred, truth = np.concatenate(pairs, axis=1)
+    expected = 2 * (pred & truth).sum() / (pred.sum() + truth.sum())
+    assert protocol_means(rows) == {"mean_dice": pytest.approx(expected)}
+
+
 def test_dice_by_phase_and_group():
     rows = [
         *case([1, 1, 1], [1, 1, 1], phase="ED", group="DCM"),

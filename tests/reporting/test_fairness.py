@@ -204,6 +204,14 @@ def test_a_verdict_that_post_processing_decides_is_named(study):
     assert "to keep the largest component; without it, b is worse" in methods([found])
 
 
+def test_a_rule_that_the_folds_chose_differently_is_said_to_be_one_folds(study):
+    study.sweep({"a": Variant(unfiltered_effect=0), "b": Variant(unfiltered_effect=0)}, seeds=2)
+    assert "first fold" not in methods([examined(study)])
+    last = examined(study).scores.scored("b")[-1].folder.summary
+    last.write_text(last.read_text().replace("Keep the largest component.", ""))
+    assert "(in the first fold; each chooses its own) for" in methods([examined(study)])
+
+
 def test_the_recipe_comes_from_the_runs(study):
     foreign = Variant(summary={"unused_options": ["model.deep_supervision", "stem"]})
     study.sweep({"unet": Variant(), "mine": foreign}, seeds=2)

@@ -40,6 +40,10 @@ PROTOCOLS = {
         "(Dice, HD95) is (1, 0) for a class predicted but absent, and (0, 0) for a class missed "
         "or empty in both masks."
     ),
+    "pooled": (
+        "One Dice per class over all the voxels of the split, so that a case counts by the size "
+        "of its two masks."
+    ),
     "slicewise": (
         "Per slice in 2D and in pixels, averaged over slices: the distance is the full Hausdorff "
         "distance, a slice empty in both masks is left out, and a slice empty in one scores Dice "
@@ -103,6 +107,8 @@ def score_classes(
         rows = [_default_row(pair, voxel_ml, nsd_tolerance_mm) for pair in pairs]
     elif protocol == "transunet":
         rows = [_transunet_row(pair) for pair in _pairs(pred, truth, np.ones(pred.ndim), classes)]
+    elif protocol == "pooled":
+        rows = [_pooled_row(pair) for pair in _pairs(pred, truth, np.ones(pred.ndim), classes)]
     else:
         rows = _slicewise_rows(pred, truth, classes)
     return [{"class": name, **row} for name, row in zip(classes.values(), rows, strict=True)]
@@ -186,6 +192,12 @@ def _transunet_row(pair: _Pair) -> Row:
     else:
         dice, hd95_px = pair.dice, _percentile_95(np.concatenate(pair.distances()))
     return {"protocol": "transunet", "dice": dice, "hd95_px": hd95_px, "empty": pair.empty}
+
+
+def _pooled_row(pair: _Pair) -> Row:
+    """Pooled Dice is the mean of the cases' Dice, weighted by their `voxels`."""
+    voxels = pair.pred.size + pair.truth.size
+    return {"protocol": "pooled", "dice": pair.dice, "voxels": voxels, "empty": pair.empty}
 
 
 def _slicewise_rows(pred: np.ndarray, truth: np.ndarray, classes: Classes) -> list[Row]:

@@ -65,8 +65,9 @@ def _class_mean(rows: list[Row], column: str) -> float | None:
 
 def _case_mean(cases: list[Row], column: str) -> float | None:
     """None unless every scored case has the value: a mean over some of them would mislead."""
-    # A slicewise row stands for as many slices as it averages.
-    weight = "matched_slices" if column == "hd_matched_px" else "slices"
+    # A pooled row stands for its voxels, and a slicewise one for as many slices as it averages.
+    slices = "matched_slices" if column == "hd_matched_px" else "slices"
+    weight = "voxels" if cases[0].get("protocol") == "pooled" else slices
     counted = [case for case in _scored(cases) if case.get(weight, 1)]
     values = [case.get(column, math.nan) for case in counted]
     if not values or not all(map(_is_defined, values)):

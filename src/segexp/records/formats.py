@@ -47,7 +47,7 @@ class SplitScores(BaseModel):
     # Class name to each metric's mean, and the counts `misses`, `false_alarms` and `both_empty`.
     per_class: dict[str, dict[str, float | None]] = {}
     pixel: PixelScores | None = None
-    # The same cases under other conventions: `slicewise`, `transunet`, `grid`, `unfiltered`.
+    # The same cases under other conventions: `pooled`, `transunet`, `unfiltered`, ...
     protocols: dict[str, dict[str, float | None]] = {}
     # Measurement (`lv_ef_percent`, ...) to its agreement with the reference (`bias`, ...).
     cardiac: dict[str, dict[str, float | None]] = {}

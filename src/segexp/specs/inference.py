@@ -67,7 +67,7 @@ class _EvaluationSubjects(Spec):
     classes: Annotated[tuple[Text, ...], _OneOrMany] = ()
     """What the references' ids mean: [rv,myo,lv] for 1, 2, 3; [6:liver,1:spleen]; acdc; synapse."""
     protocol: Annotated[tuple[ScoringProtocol, ...], _OneOrMany] | None = None
-    """Also score as transunet or slicewise; a run takes all those of scoring.protocols."""
+    """Also score as pooled, slicewise or transunet; a run takes all of scoring.protocols."""
     output: Location | None = None
     """The folder to write to; by default one inside the run or pred."""
     overwrite: bool = False
@@ -89,8 +89,9 @@ class EvaluateSpec(SegmenterSpec, _EvaluationSubjects):
             subject, others = "pred", {"split", *SegmenterSpec.model_fields}
         if idle := sorted(self.changed() & others):
             raise ValueError(f"'{idle[0]}' has no effect with {subject}=. Leave it out.")
-        if self.pred and (idle := sorted(set(self.protocol or ()) - {"transunet", "slicewise"})):
-            raise ValueError(f"protocol={idle[0]} needs run=. Choose transunet or slicewise.")
+        of_label_maps = ("pooled", "slicewise", "transunet")
+        if self.pred and (idle := sorted(set(self.protocol or ()).difference(of_label_maps))):
+            raise ValueError(f"protocol={idle[0]} needs run=. Choose {', '.join(of_label_maps)}.")
         return self
 
 

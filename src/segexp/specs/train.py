@@ -19,14 +19,13 @@ from segexp.specs.logger import LoggerSpec
 from segexp.specs.network import NetworkSpec
 
 ScoringProtocol = Literal[
-    "slicewise", "transunet", "grid", "unfiltered", "largest", "largest_slicewise"
+    "pooled", "slicewise", "transunet", "grid", "unfiltered", "largest", "largest_slicewise"
 ]
+_LOSSES = ("dice_ce", "dice", "hidy_dice", "hidy_dice_batch", "ce", "focal")
 
 
 class LossSpec(Part):
-    name: Annotated[
-        str, built_in_or_plugin("loss", "dice_ce", "dice", "hidy_dice", "ce", "focal")
-    ] = "dice_ce"
+    name: Annotated[str, built_in_or_plugin("loss", *_LOSSES)] = "dice_ce"
 
 
 class CallbackSpec(Part):
@@ -119,7 +118,7 @@ class ScoringSpec(Spec):
     flips: bool = False
     """Average the predictions for mirrored inputs."""
     protocols: tuple[ScoringProtocol, ...] = ()
-    """Also score as slicewise, transunet, grid, unfiltered, largest or largest_slicewise."""
+    """Also score as pooled, slicewise, transunet, grid, unfiltered, largest, largest_slicewise."""
 
     def keeps_largest_component(self, plan: Plan) -> bool:
         return plan.filters_components if self.largest_component is None else self.largest_component

@@ -28,6 +28,8 @@ def build_loss(spec: LossSpec) -> Loss:
         return F.cross_entropy
     if spec.name in ("dice", "dice_ce"):
         return BatchDice(with_cross_entropy=spec.name == "dice_ce")
+    if spec.name == "hidy_dice_batch":
+        return BatchDice(with_background=True, squared=True)
     from monai.losses import DiceLoss, FocalLoss
 
     if spec.name == "focal":
@@ -36,11 +38,14 @@ def build_loss(spec: LossSpec) -> Loss:
 
 
 class BatchDice(nn.Module):
-    """One Dice per foreground class over the whole batch, on all ranks."""
+    """One Dice per class over the whole batch, on all ranks."""
 
-    def __init__(self, with_cross_entropy: bool) -> None:
+    def __init__(
+        self, with_cross_entropy: bool = False, with_background: bool = False, squared: bool = False
+    ) -> None:
         super().__init__()
-        self.with_cross_entropy = with_cross_entropy
+        self.with_cross_entropy, self.with_background = with_cross_entropy, with_background
+        self.squared = squared  # the terms of the denominator
         self.regions: Sequence[Sequence[int]] = ()  # if set, one Dice for each union of classes
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -53,14 +58,15 @@ class BatchDice(nn.Module):
     def _dice_loss(self, probabilities: Tensor, targets: Tensor) -> Tensor:
         if self.regions:
             probabilities, targets = self._by_region(probabilities), self._by_region(targets)
-        parts = (probabilities * targets, probabilities, targets)
+        masks = (mask.square() if self.squared else mask for mask in (probabilities, targets))
+        parts = (probabilities * targets, *masks)
         sums = torch.stack([part.sum((0, *range(2, part.ndim))) for part in parts])
         if distributed.is_initialized() and sums.requires_grad:
             totals = sums.detach().clone()
             distributed.all_reduce(totals)
             # The value is the total. DDP averages the ranks' gradients, where these must add up.
             sums = totals + distributed.get_world_size() * (sums - sums.detach())
-        overlap, predicted, true = sums[:, 1:]
+        overlap, predicted, true = sums if self.with_background else sums[:, 1:]
         return 1 - ((2 * overlap + _SMOOTHING) / (predicted + true + _SMOOTHING)).mean()
 
     def _by_region(self, maps: Tensor) -> Tensor:

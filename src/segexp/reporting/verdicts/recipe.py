@@ -25,6 +25,7 @@ _LOSSES = {
     "dice_ce": "Dice plus cross-entropy",
     "dice": "Dice",
     "hidy_dice": "squared Dice by slice",
+    "hidy_dice_batch": "squared Dice over the batch",
     "ce": "cross-entropy",
     "focal": "focal",
 }
@@ -32,6 +33,7 @@ _AUGMENTATIONS = {
     "flips": "mirroring ({})",
     "quarter_turns": "quarter turns",
     "rotation_degrees": "rotation (up to {:g} degrees)",
+    "turn_or_rotate": "of these either turns with mirroring (50%) or rotation (25%)",
     "zoom": "zoom (up to a factor of {:g})",
     "stretch": "stretch ({:g})",
     "elastic": "elastic deformation ({:g})",
@@ -54,6 +56,10 @@ class Recipe:
         first = ordered.drop_duplicates("variant").set_index("variant")["run"]
         self.runs: dict[str, Run] = {name: first[name] for name in scores.present if name in first}
         self._items = {name: _items(run) for name, run in self.runs.items()}
+        for name, items in self._items.items():
+            if len({run.summary.postprocessing for run in scores.scored(name)} - {None}) > 1:
+                rule = items.get("Post-processing", "none").rstrip(".")
+                items["Post-processing"] = f"{rule} (in the first fold; each chooses its own)"
 
     @property
     def topics(self) -> list[str]:
@@ -68,7 +74,7 @@ class Recipe:
 
     @property
     def may_postprocess(self) -> bool:
-        return any(run.summary.postprocessing != "" for run in self.runs.values())
+        return any(run.summary.postprocessing != "" for run in self._scores.scored())
 
     def groups(self, topic: str) -> dict[str, list[str]]:
         """Each wording of a topic, and the variants that it is true of."""
@@ -108,7 +114,7 @@ def _items(run: Run) -> dict[str, str]:
 
 def _from_config(config: Config) -> dict[str, str]:
     items = {
-        "Network": _network(config["model"]),
+        "Network": _network(config["model"], config.get("data", {}).get("spatial_dims", 2)),
         "Loss": _part(config["loss"], _LOSSES),
         "Optimiser": _optimiser(config["optim"], config["trainer"]),
         "Learning rate": f"{config['optim']['lr']:.3g}",
@@ -123,13 +129,13 @@ def _from_config(config: Config) -> dict[str, str]:
     return items
 
 
-def _network(model: Config) -> str:
+def _network(model: Config, dims: int) -> str:
     if model["architecture"] != "unet":
         return _part({**model, "name": model["architecture"]}, _NETWORKS)
     if model["encoder"]:
-        return f"a 2D U-Net with a {model['encoder']} encoder"
+        return f"a {dims}D U-Net with a {model['encoder']} encoder"
     norm = "no" if model["norm"] == "none" else model["norm"]
-    return f"a 2D U-Net with {model['depth']} levels and {norm} normalisation"
+    return f"a {dims}D U-Net with {model['depth']} levels and {norm} normalisation"
 
 
 def _optimiser(optim: Config, trainer: Config) -> str:
@@ -149,7 +155,7 @@ def _augmentation(augment: Config) -> str:
     steps = [
         words.format(augment[key])
         for key, words in _AUGMENTATIONS.items()
-        if augment[key] != AugmentSpec.model_fields[key].default
+        if key in augment and augment[key] != AugmentSpec.model_fields[key].default
     ]
     if augment.get("name", "none") != "none":
         steps.append(_part(augment, {}))

@@ -1,0 +1,1 @@
+name: hidy_dice_batch
