@@ -20,6 +20,7 @@ from segexp.records.folders import run_folders
 from segexp.records.tables import read_table
 from segexp.specs.logger import LoggerSpec
 from segexp.specs.report import DashboardSpec
+from segexp.tracking.channels import SenderConnection, shared_sender
 from segexp.tracking.dashboard import create_dashboard
 from segexp.tracking.loggers import log_histograms, open_logger
 from segexp.tracking.privacy import PrivacyFilter
@@ -172,7 +173,7 @@ def test_wandb_disabled_leaves_no_record(monkeypatch):
 def test_a_programs_own_wandb_setup_narrows_too(monkeypatch):
     sent = {}
     monkeypatch.setattr(PrivateWandbLogger, "_send", lambda _, kind, values: sent.update(values))
-    monkeypatch.setattr("segexp.tracking.wandb_logger._SECONDS_TO_UPLOAD", 0)
+    monkeypatch.setattr("segexp.tracking.wandb_run._SECONDS_TO_UPLOAD", 0)
     wandb.teardown()
     wandb.setup(wandb.Settings(mode="disabled"))
     try:
@@ -189,12 +190,12 @@ def test_a_wandb_failure_loses_no_run(tiny, capfd):
 
 
 def test_a_sender_that_hangs_holds_up_nothing(monkeypatch):
-    monkeypatch.setattr("segexp.tracking.wandb_logger._SECONDS_TO_UPLOAD", 0.1)
+    monkeypatch.setattr("segexp.tracking.wandb_run._SECONDS_TO_UPLOAD", 0.1)
     with opened() as logger:
-        logger._process.send_signal(signal.SIGSTOP)
+        logger._channel.process.send_signal(signal.SIGSTOP)
         for step in range(5000):  # far more than a pipe holds
             logger.log_metrics({"train/loss": 0.5}, step)
-    assert logger._process.returncode == -signal.SIGKILL
+    assert logger._channel.process.returncode == -signal.SIGKILL
 
 
 def test_csv_gets_the_curves_and_the_final_scores(tiny):
@@ -218,8 +219,28 @@ def test_tensorboard_gets_curves_and_histograms():
 def test_a_killed_run_leaves_a_whole_record_that_says_it_failed():
     with opened() as logger:
         logger.log_metrics({"train/loss": 0.5}, 1)
-        logger._writer.submit(logger._process.stdin.close).result()  # as when training dies
-        logger._process.wait(60)
+        logger._writer.submit(logger._channel.input.close).result()  # as when training dies
+        logger._channel.wait(60)
     log = logged(Path())
     assert merged(log, "history", "item")["train/loss"] == 0.5
     assert merged(log, "exit")["exit_code"] == 1
+
+
+def test_runs_that_share_a_sender_keep_their_own_records_and_fates():
+    with shared_sender(), opened(folder=Path("a")) as kept, opened(folder=Path("b")) as killed:
+        assert isinstance(kept._channel, SenderConnection)
+        kept.log_metrics({"train/loss": 0.25}, 1)
+        killed.log_metrics({"train/loss": 0.5}, 1)
+        killed._writer.submit(killed._channel.socket.shutdown, socket.SHUT_WR).result()
+        kept.log_metrics({"train/lr": 0.125}, 2)
+    logs = [logged(Path(name)) for name in "ab"]
+    histories = [merged(log, "history", "item") for log in logs]
+    assert [(h["train/loss"], h.get("train/lr")) for h in histories] == [(0.25, 0.125), (0.5, None)]
+    assert [merged(log, "exit").get("exit_code", 0) for log in logs] == [0, 1]
+
+
+def test_a_run_whose_study_has_lost_its_sender_starts_its_own(monkeypatch):
+    monkeypatch.setenv("SEGEXP_WANDB_SENDER", "gone")
+    with opened() as logger:
+        logger.log_metrics({"train/loss": 0.5}, 1)
+    assert merged(logged(Path()), "history", "item")["train/loss"] == 0.5

@@ -25,8 +25,9 @@ from segexp.specs.train import TrainSpec
 from segexp.studies.activity import announcing
 from segexp.studies.cells import Compose, compose_cells, updated
 from segexp.studies.grid import expand
-from segexp.studies.launch.launchers import Launcher, LocalLauncher, choose_launcher
+from segexp.studies.launch.launchers import Launcher, LocalLauncher, SlurmLauncher, choose_launcher
 from segexp.studies.states import RunState
+from segexp.tracking.channels import shared_sender
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -126,9 +127,12 @@ class _Session(ExitStack):
 
         queued = [run for run in runs if run.state == "queued"]
         print_round(runs, self.launcher.describe([run.job.spec for run in runs]))
-        self.launched += queued
         if not queued:
             return
+        logged = any(run.job.spec.logger.name == "wandb" for run in queued)
+        if logged and not self.launched and not isinstance(self.launcher, SlurmLauncher):
+            self.enter_context(shared_sender())
+        self.launched += queued
         for fault in (fault for run in queued for fault in what_needs_repair(run.job)):
             log.warning("%s It is made again.", fault)
         # Once, where otherwise the first runs would all do it at the same time.
@@ -202,8 +206,8 @@ def _kind(run: RunState) -> str:
 
 def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
     from segexp.reporting.report import print_report, write_report
-    from segexp.runs.mirroring import mirror_report
     from segexp.specs.report import ReportSpec
+    from segexp.tracking.wandb_run import mirror_report
 
     # Datasets have one answer if they compare something.
     groups = [schedules] if len(schedules[0].cells) > 1 else [[one] for one in schedules]

@@ -1,22 +1,19 @@
 """What a run tells its logger. Images and case names go only on request."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytorch_lightning.loggers import Logger
 
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Summary
 from segexp.records.tables import read_table
-from segexp.specs.train import JobSpec, TrainSpec
+from segexp.specs.train import JobSpec
 from segexp.tracking.loggers import open_logger
 from segexp.tracking.privacy import PrivacyFilter
 from segexp.tracking.wandb_logger import PrivateWandbLogger
-
-if TYPE_CHECKING:
-    from segexp.reporting.report import Report
 
 
 def run_logger(
@@ -64,16 +61,3 @@ def mirror_scores(logger: Logger | None, folder: RunFolder, summary: Summary) ->
             logger.log_images({f"overlays/{r}": folder.figures / f"{r}.png" for r in ranks})
         if logger.spec.cases:
             logger.log_table("cases", read_table(folder.cases))
-
-
-def mirror_report(
-    spec: TrainSpec, study: Path, name: str, report: "Report", others: Sequence[TrainSpec] = ()
-) -> None:
-    """A study's verdicts, as one more W&B run. `others` are for the other datasets in it."""
-    if spec.logger.name != "wandb" or report.verdicts.empty:
-        return
-    privacy = PrivacyFilter(study, [one.data.model_dump() for one in (spec, *others)])
-    with open_logger(spec.logger, study / "report", privacy, name, "verdicts", {}) as logger:
-        if isinstance(logger, PrivateWandbLogger):
-            logger.log_table("verdicts", report.verdicts)
-            logger.log_summary({"answer": report.answer})

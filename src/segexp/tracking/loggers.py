@@ -11,7 +11,8 @@ from pytorch_lightning.loggers import CSVLogger, Logger, TensorBoardLogger
 from segexp.errors import import_extra
 from segexp.specs.logger import LoggerSpec
 from segexp.tracking.privacy import PrivacyFilter
-from segexp.tracking.wandb_logger import Histogram, PrivateWandbLogger
+from segexp.tracking.wandb_logger import PrivateWandbLogger
+from segexp.tracking.wandb_run import FAILED, Histogram
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ def open_logger(
         try:
             logger = PrivateWandbLogger(spec, folder, privacy, group, name, config)
         except OSError as error:
-            log.warning("W&B failed, and the run goes on: %s", error)
+            log.warning(FAILED, error)
     failed = True
     try:
         yield logger

@@ -1,4 +1,4 @@
-"""The process that holds one W&B run, and reads calls to `Sender` from its input.
+"""The process that holds W&B runs, and reads calls to `Sender` from its input or from a socket.
 
 W&B sets variables, hooks and handlers for its whole process, and can wait for the network.
 Here none of that touches training, and the record is closed even if training is killed.
@@ -6,12 +6,15 @@ Here none of that touches training, and the record is closed even if training is
 
 import pickle
 import secrets
+import select
 import signal
+import socket
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import wandb
 
@@ -31,6 +34,7 @@ _PRIVATE: dict[str, Any] = {
     "x_save_requirements": False,
 }
 _SECONDS_ALONE = 900  # to upload once training is killed; otherwise training ends this sooner
+_STARTING = threading.Lock()  # logging in and `init` change W&B's process-wide state
 
 
 class Sender:
@@ -51,6 +55,7 @@ class Sender:
             dir=folder,
             id=id_file.read_text(),
             resume="allow",  # offline too, or on syncing one part replaces the other
+            reinit="create_new",
             group=group,
             name=name,
             config=config,
@@ -61,7 +66,8 @@ class Sender:
 
     def take(self, kind: str, values: dict[str, Any]) -> None:
         if kind == "start":
-            return self.start(**values)
+            with _STARTING:
+                return self.start(**values)
         if self.run is None:
             return None
         match kind:
@@ -81,15 +87,11 @@ class Sender:
         return None
 
 
-def main() -> None:
-    # SLURM signals all of a job's processes. Training answers, and then closes this one.
-    for number in signal.Signals:
-        if number.name in ("SIGINT", "SIGTERM", "SIGUSR2"):
-            signal.signal(number, signal.SIG_IGN)
+def record_run(messages: BinaryIO) -> None:
     sender, exit_code = Sender(), 1
-    with suppress(EOFError, pickle.UnpicklingError):  # training was killed
+    with suppress(EOFError, ConnectionError, pickle.UnpicklingError):  # training was killed
         while True:
-            kind, values = pickle.load(sys.stdin.buffer)
+            kind, values = pickle.load(messages)
             if kind == "finish":
                 exit_code = values["exit_code"]
                 break
@@ -99,6 +101,33 @@ def main() -> None:
                 print(f"Warning: W&B failed, and the run goes on: {error}", file=sys.stderr)
     if sender.run:
         sender.run.finish(exit_code)
+
+
+def record_runs(listener: socket.socket) -> None:
+    """A thread for each run that connects, until the study closes this process's input."""
+    threads = []
+
+    def record(connection: socket.socket) -> None:
+        with connection, connection.makefile("rb") as messages:
+            record_run(messages)
+
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        threads.append(threading.Thread(target=record, args=[listener.accept()[0]]))
+        threads[-1].start()
+    listener.close()
+    for thread in threads:
+        thread.join()
+
+
+def main() -> None:
+    # SLURM signals all of a job's processes. Training answers, and then closes this one.
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGTERM", "SIGUSR2"):
+            signal.signal(number, signal.SIG_IGN)
+    if descriptor := sys.argv[1:]:
+        record_runs(socket.socket(fileno=int(descriptor[0])))
+    else:
+        record_run(sys.stdin.buffer)
 
 
 if __name__ == "__main__":
