@@ -9,10 +9,8 @@ from typing import Any
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.analysis.filters import EACH_KERNEL
 from segexp.analysis.subject import Subject
 from segexp.data.grid import Grid
 from segexp.data.readers.base import Case
@@ -20,16 +18,16 @@ from segexp.evaluation.scorecard import Scorecard
 from segexp.evaluation.scoring import LabelledScan
 from segexp.inference.segmenter import Segmenter
 from segexp.metrics.summary import summarize
-from segexp.models.anatomy import Convolution, Layer
+from segexp.models.anatomy import Layer
 from segexp.models.laterals import NoLateral
+from segexp.models.layers import Convolution
 from segexp.models.unet import UNet
-from segexp.models.uniform import UniformConv, fixable_layers
+from segexp.models.uniform import UniformConv, box_sums, fixable_layers
 
 _BUDGET_FLOPS = 4e12
 _LEAST_DICE_FROM_IMAGE = 0.2
 _THESIS_LAYERS = 4  # so many are always tried as fixed layers; more only while they cost nothing
 _BELOW, _LATERAL = 0, 1  # a decoder level's arguments
-_PIXELS = (0, 2, 3)
 
 Inlet = tuple[nn.Module, int]
 
@@ -128,13 +126,13 @@ def _inlets(network: nn.Module) -> tuple[dict[int, Inlet], dict[int, Inlet]]:
 
 @contextmanager
 def _averaging(inlets: Iterable[Inlet]) -> Iterator[dict[Inlet, list[Tensor]]]:
-    """Gathers each slice's channel means."""
+    """Gathers each sample's channel means."""
     means: dict[Inlet, list[Tensor]] = defaultdict(list)
 
     def watch(inlet: Inlet) -> Any:
         stage, place = inlet
         return stage.register_forward_pre_hook(
-            lambda _, inputs: means[inlet].append(inputs[place].float().mean((2, 3), keepdim=True))
+            lambda _, inputs: means[inlet].append(_spatial_mean(inputs[place].float()))
         )
 
     with ExitStack() as hooks:
@@ -158,7 +156,7 @@ def _constant(inlet: Inlet, means: dict[Inlet, list[Tensor]]) -> AbstractContext
 @contextmanager
 def _uniform_kernels(conv: Convolution) -> Iterator[None]:
     weight, learned = conv.weight.data, conv.weight.data.clone()
-    weight.copy_(learned.mean(EACH_KERNEL, keepdim=True))
+    weight.copy_(_spatial_mean(learned))
     try:
         yield
     finally:
@@ -166,7 +164,7 @@ def _uniform_kernels(conv: Convolution) -> Iterator[None]:
 
 
 @contextmanager
-def _one_filter_each(convs: Sequence[nn.Conv2d]) -> Iterator[None]:
+def _one_filter_each(convs: Sequence[Convolution]) -> Iterator[None]:
     with ExitStack() as hooks:
         for conv in convs:
             hooks.enter_context(conv.register_forward_hook(_nearest_uniform_output))
@@ -177,7 +175,11 @@ def _nearest_uniform_output(conv: Any, inputs: tuple[Tensor], output: Tensor) ->
     """A fixed uniform layer's output, with the gain and offset for each channel that best imitate
     the learned one. Training would find those, in the norm or the layer that follows."""
     total = inputs[0].float().sum(1, keepdim=True)
-    box = F.avg_pool2d(total, 3, conv.stride, padding=1)
-    box = box - box.mean()
-    gain = (output * box).mean(_PIXELS, keepdim=True) / box.square().mean().clamp(min=1e-30)
-    return torch.empty_like(output).copy_(gain * box + output.mean(_PIXELS, keepdim=True))
+    box = box_sums(total, conv)
+    box, voxels = box - box.mean(), (0, *range(2, box.ndim))
+    gain = (output * box).mean(voxels, keepdim=True) / box.square().mean().clamp(min=1e-30)
+    return torch.empty_like(output).copy_(gain * box + output.mean(voxels, keepdim=True))
+
+
+def _spatial_mean(x: Tensor) -> Tensor:
+    return x.mean(tuple(range(2, x.ndim)), keepdim=True)

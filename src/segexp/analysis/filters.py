@@ -7,9 +7,9 @@ import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
-# The axes of a weight (out, in, rows, columns) along which it is made constant.
-EACH_KERNEL = (2, 3)
-WHOLE_LAYER = (1, 2, 3)  # what `model.uniform_layers` leaves, but for a gain per channel
+# A weight (out, in, *kernel) is made constant along this axis and all later ones.
+EACH_KERNEL = 2
+WHOLE_LAYER = 1  # what `model.uniform_layers` leaves, but for a gain per channel
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Similarity:
 
 
 @torch.no_grad()
-def similarity(weight: Tensor, axes: tuple[int, ...] = EACH_KERNEL) -> Similarity:
-    cells = math.prod(weight.shape[axis] for axis in axes)
-    means = weight.double().mean(axes)
+def similarity(weight: Tensor, first_axis: int = EACH_KERNEL) -> Similarity:
+    cells = math.prod(weight.shape[first_axis:])
+    means = weight.double().flatten(first_axis).mean(-1)
     value = cells * means.square().sum() / weight.double().square().sum()
     # For Gaussian weights this is a ratio of chi-squared sums, which follows a beta distribution.
     kept = means.numel()

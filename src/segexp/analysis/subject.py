@@ -16,8 +16,9 @@ from segexp.files import digest
 from segexp.inference.ensemble import find_runs
 from segexp.inference.loading import load_run
 from segexp.inference.segmenter import Segmenter
-from segexp.models.anatomy import Convolution, Layer, trace_layers
+from segexp.models.anatomy import Layer, trace_layers
 from segexp.models.build import training_flops_per_slice
+from segexp.models.layers import is_image_filter
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Summary
 
@@ -48,7 +49,7 @@ class Subject:
     def layers(self) -> list[Layer]:
         """The convolutions, less those whose weights are computed, as by weight normalisation."""
         network, plan = self.segmenter.network, self.segmenter.plan
-        if not any(isinstance(module, Convolution) for module in network.modules()):
+        if not any(map(is_image_filter, network.modules())):
             return []
         device = self.segmenter.hardware.device
         images = torch.zeros(1, plan.in_channels, *plan.patch_size, device=device)

@@ -48,10 +48,11 @@ def export_onnx(member: Member, path: Path) -> float:
     if isinstance(member.network, OnnxNetwork):
         raise UserError(f"{member.folder} is exported already. Give its run.")
     import_extra("onnxscript", "onnx")
+    free_sizes = member.plan.spatial_dims == 2  # 3D always predicts in windows of one size
     try:
-        content, difference = _checked(member, free_sizes=True)
+        content, difference = _checked(member, free_sizes)
     except UserError:
-        if not member.network.needs_sliding_window():
+        if not (free_sizes and member.network.needs_sliding_window()):
             raise
         content, difference = _checked(member, free_sizes=False)
     with replacing(path) as scratch:
@@ -63,12 +64,12 @@ def _checked(member: Member, free_sizes: bool) -> tuple[bytes, float]:
     model = _convert(member, free_sizes)
     for key, value in _metadata(member).items():
         model.metadata_props.add(key=key, value=value)
-    content, (rows, columns) = model.SerializeToString(), member.plan.patch_size
-    others = ((3, rows + 5, 2 * columns - 3), (2, 37, 53)) if free_sizes else ((3, rows, columns),)
+    content, patch = model.SerializeToString(), member.plan.patch_size
+    others = [(3, patch[0] + 5, 2 * patch[1] - 3), (2, 37, 53)] if free_sizes else [(3, *patch)]
     generator, differences = torch.Generator().manual_seed(0), []
     with explaining_failures("This network does not survive export"), torch.inference_mode():
         exported = OnnxNetwork(content)
-        for batch, *size in ((1, rows, columns), *others):
+        for batch, *size in ((1, *patch), *others):
             images = torch.randn(batch, member.plan.in_channels, *size, generator=generator)
             found, expected = (net(images).softmax(1) for net in (exported, member.network))
             differences.append((found - expected).abs().max())
@@ -120,7 +121,8 @@ def _silenced() -> Iterator[None]:
 def _record(member: Member) -> dict[str, Any]:
     """What prediction needs besides the network. It names no path, dataset or case."""
     spec = member.spec
-    inputs = {*Plan.model_fields, "normalization", "window_hu"} - {"classes", "ignore_label"}
+    inputs = {*Plan.model_fields, "normalization", "window_hu", "spatial_dims"}
+    inputs -= {"classes", "ignore_label"}
     config = {
         "data": spec.data.model_dump(mode="json", include=inputs),
         "augment": {"flips": spec.augment.flips},
@@ -172,6 +174,8 @@ def _preprocessing(member: Member) -> list[str]:
     if plan.spacing_mm or plan.resize:
         grid = f"{plan.spacing_mm:g} mm" if plan.spacing_mm else f"{list(plan.resize or ())} pixels"
         steps.append(f"Resample each slice to {grid}, bilinearly with antialiasing.")
+    if plan.slice_spacing_mm:
+        steps.append(f"Resample linearly to slices {plan.slice_spacing_mm:g} mm apart.")
     if plan.crop:
         steps.append(f"Crop or zero-pad about the centre to {list(plan.crop)} pixels.")
     if plan.context:
@@ -182,7 +186,7 @@ def _preprocessing(member: Member) -> list[str]:
     if plan.repeat_channels > 1:
         steps.append(f"Repeat the whole stack of channels {plan.repeat_channels} times.")
     if member.network.needs_sliding_window():
-        steps.append(f"Predict in half-overlapping tiles of {list(plan.patch_size)} pixels.")
+        steps.append(f"Predict in half-overlapping windows of {list(plan.patch_size)} voxels.")
     return steps
 
 
@@ -201,7 +205,7 @@ def _scaling(intensity: Intensity) -> str:
 
 def _postprocessing(member: Member) -> list[str]:
     steps = [
-        "Take the softmax over axis 1, bring it bilinearly back to the scan's grid, take the "
+        "Take the softmax over axis 1, bring it linearly back to the scan's grid, take the "
         "argmax and look it up in label_ids."
     ]
     if member.spec.scoring.keeps_largest_component(member.plan):

@@ -18,7 +18,7 @@ from segexp.models.references import Reference
 from segexp.models.unet import UNet
 from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
-from segexp.specs.geometry import Geometry
+from segexp.specs.geometry import Axes, Geometry
 from segexp.specs.network import NetworkSpec
 
 
@@ -37,14 +37,18 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
         else:
             network = Reference(spec, plan, seed)
     network.description = {"spec": _network_fields(spec), "plan": plan.model_dump(mode="json")}
-    (height, width), strides = plan.patch_size[-2:], network.stride[-2:]
-    if (height <= strides[0] or width <= strides[1]) and not spec.model.is_foreign:
-        raise UserError(
-            f"The network shrinks its input {max(strides)} times, which leaves nothing of a "
-            f"{height} x {width} patch. Lower model.depth or raise data.patch_size."
-        )
+    if not spec.model.is_foreign:
+        refuse_tiny_input(network.stride, plan.patch_size, "data.patch_size")
     network.fit_to(plan)
     return network
+
+
+def refuse_tiny_input(stride: Axes, size: Axes, option: str) -> None:
+    if any(side <= by for side, by in zip(size[-2:], stride[-2:], strict=True)):
+        raise UserError(
+            f"The network shrinks its input {max(stride)} times, which leaves nothing of a "
+            f"{' x '.join(map(str, size))} patch. Lower model.depth or raise {option}."
+        )
 
 
 def geometry_of(source: Plan | Geometry) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from segexp.models.layers import Convolution, convolutions
+from segexp.models.layers import Convolution, convolutions, is_image_filter
 from segexp.models.network import Network
 from segexp.seeds import derive_seed, forked_generators
 from segexp.specs.network import InitScheme
@@ -22,7 +22,6 @@ SCHEMES: dict[InitScheme, Callable[[Tensor], object] | None] = {
     "torch_default": None,
 }
 
-_DRAWN = (nn.Conv2d, nn.ConvTranspose2d, nn.Conv3d, nn.ConvTranspose3d)
 _LEAST_SHARE = 1e-4  # a class that a few batches lack must stay within reach
 
 
@@ -37,7 +36,7 @@ def initialise(network: nn.Module, scheme: InitScheme, seed: int) -> None:
     if scheme == "own":
         return
     for name, layer in network.named_modules():
-        if isinstance(layer, _DRAWN) and not _is_deliberate(layer.weight):
+        if is_image_filter(layer) and not _is_deliberate(layer.weight):
             with seeded(seed, name):
                 _initialise_layer(layer, SCHEMES[scheme])
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -75,6 +75,11 @@ NORMS: dict[Norm, Callable[[Level, int], nn.Module]] = {
 
 def convolutions(network: nn.Module) -> list[Convolution]:
     return [layer for layer in network.modules() if isinstance(layer, Convolution)]
+
+
+def is_image_filter(layer: nn.Module) -> TypeGuard[Convolution]:
+    """A convolution in 2D or 3D. One in 1D, as in attention over channels, is not."""
+    return isinstance(layer, Convolution) and len(layer.kernel_size) > 1
 
 
 def channels_last(tensor: Tensor) -> torch.memory_format:

@@ -69,7 +69,8 @@ def _channels_to_space(x: Tensor, scale: Axes) -> Tensor:
     if len(scale) == 2:
         return F.pixel_shuffle(x, scale[0])
     size = [side * by for side, by in zip(x.shape[2:], scale, strict=True)]
-    blocks = x.unflatten(1, (-1, *scale)).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    # By way of channels last, so that the gradient arrives in that layout in one copy.
+    blocks = x.movedim(1, -1).unflatten(-1, (-1, *scale)).permute(0, 4, 1, 5, 2, 6, 3, 7)
     return blocks.reshape(*blocks.shape[:2], *size)
 
 

@@ -6,23 +6,25 @@ from segexp.data.dataset import Dataset
 from segexp.errors import UserError
 from segexp.runs.pretrained import load_pretrained
 from segexp.specs.data import Plan
+from segexp.specs.geometry import Geometry
 from segexp.specs.network import NetworkSpec
 from segexp.specs.train import OptimSpec, TrainSpec
 
 # The options, and the plan's fields of the same names, that decide what the network is given.
-_GRID = ("spacing_mm", "resize", "crop", "context", "repeat_channels")
+_GRID = ("spacing_mm", "slice_spacing_mm", "resize", "crop", "context", "repeat_channels")
 _WARMUP_STEPS = 50  # the optimiser's state starts empty, so its first steps are its largest
 
 
 def inherited_spec(spec: TrainSpec) -> TrainSpec:
     source, _ = _source(spec)
     network = {name: getattr(source, name) for name in NetworkSpec.model_fields if name != "init"}
-    inputs = {name: getattr(source.data, name) for name in (*_GRID, "normalization", "window_hu")}
+    options = (*_GRID, "spatial_dims", "normalization", "window_hu")
+    inputs = {name: getattr(source.data, name) for name in options}
     return spec.model_copy(update=network | {"data": spec.data.model_copy(update=inputs)})
 
 
 def inherited_dataset(spec: TrainSpec, dataset: Dataset) -> Dataset:
-    (_, trained), own = _source(spec), dataset.plan
+    (source, trained), own = _source(spec), dataset.plan
     if len(trained.intensity) != len(own.intensity):
         raise UserError(
             f"{spec.init.weights} takes {len(trained.intensity)} channels, and these scans have "
@@ -34,12 +36,22 @@ def inherited_dataset(spec: TrainSpec, dataset: Dataset) -> Dataset:
             f"Either these scans or those of {spec.init.weights} are CT, and not both, so its "
             "normalisation does not fit. init=pretrained can adapt its encoder."
         )
-    fields = {name: getattr(trained, name) for name in _GRID}
+    fields = {name: getattr(trained, name) for name in (*_GRID, "anisotropy")}
     if spec.data.patch_size is None:
         fields |= {"patch_size": trained.patch_size, "whole_slices": trained.whole_slices}
+    elif own.spatial_dims != trained.spatial_dims:
+        fields["patch_size"] = (*trained.patch_size[:-2], *own.patch_size[-2:])
     # Scans are normalised as they were there, and `predict` accepts those like these.
     fields["intensity"] = tuple(t.model_copy(update={"bulks": o.bulks}) for t, o in pairs)
-    return dataset.planned_as(own.model_copy(update=fields))
+    plan = own.model_copy(update=fields)
+    image = Geometry(trained.spatial_dims, trained.anisotropy, trained.patch_size)
+    levels = image.levels(source.model.depth + (source.stem.name == "patch"))
+    if not source.model.is_foreign and not all(level.suits(plan) for level in levels):
+        raise UserError(
+            f"With this data.patch_size the network would pool along other axes than "
+            f"{spec.init.weights} does. Leave it out, or stay near {list(trained.patch_size)}."
+        )
+    return dataset.planned_as(plan)
 
 
 def gentle(spec: TrainSpec, steps: int) -> OptimSpec:

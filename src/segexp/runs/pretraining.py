@@ -12,9 +12,10 @@ from torch import nn
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.photos.folders import PhotoSet, find_photos
 from segexp.data.photos.shapes import generated_shapes
-from segexp.errors import Problems, UserError
+from segexp.errors import Problems
 from segexp.files import digest
 from segexp.inference.listing import find_scans
+from segexp.models.build import geometry_of, refuse_tiny_input
 from segexp.models.init import seeded
 from segexp.models.pretraining.classifier import Classifier
 from segexp.models.unet import UNet
@@ -156,7 +157,7 @@ class MaskedJob(PretrainingJob):
         )
         seed = derive_seed(spec.seed, "masked")  # or epoch 0 would be a run's own first weights
         with seeded(seed, "construction"):
-            network = UNet(channels, channels, spec, seed=seed)
+            network = UNet(channels, channels, spec, seed=seed, **geometry_of(self.scans.plan))
         nn.init.zeros_(network.head.conv.weight)
         return network
 
@@ -166,16 +167,12 @@ def prepare(spec: PretrainSpec | MaskedSpec) -> PretrainingJob:
         scans = _scans(spec)
         spec.trainer.require_even_shares(scans.batch_size)
         job: MaskedJob | ClassificationJob = MaskedJob(spec, scans)
-        side, option = min(scans.plan.patch_size), "data.patch_size"
+        size, option = scans.plan.patch_size, "data.patch_size"
     else:
         root = Path(spec.data.root).expanduser() if spec.data.root else generated_shapes()
         job = ClassificationJob(spec, find_photos(root))
-        side, option = job.size, "data.size"
-    if side <= (stride := job.build_network().encoder.geometry[-1].scale[0]):
-        raise UserError(
-            f"The encoder shrinks its input {stride} times, which leaves nothing of {side} "
-            f"pixels. Lower model.depth or raise {option}."
-        )
+        size, option = (job.size, job.size), "data.size"
+    refuse_tiny_input(job.build_network().encoder.geometry[-1].scale, size, option)
     return job
 
 

@@ -80,7 +80,7 @@ class MaskSpec(Spec):
     share: float = Field(0.6, gt=0, lt=1)
     """The share of each patch that is hidden."""
     block: int = Field(8, ge=1, le=64)
-    """The side of the squares that are hidden, in pixels."""
+    """The side of the squares or cubes that are hidden, in pixels."""
 
 
 class MaskedSpec(EncoderSpec):

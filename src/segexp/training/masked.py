@@ -1,4 +1,4 @@
-"""The LightningModule that learns to restore hidden squares of a scan."""
+"""The LightningModule that learns to restore hidden squares or cubes of a scan."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from segexp.models.network import Network
 from segexp.seeds import forked_generators
+from segexp.specs.data import Plan
 from segexp.specs.pretrain import MaskSpec
 from segexp.training.module import Optim, TaskModule
 
@@ -16,18 +17,18 @@ from segexp.training.module import Optim, TaskModule
 class MaskedModule(TaskModule):
     """A batch is a dict with `image`. The network has an output for each of its channels."""
 
-    def __init__(self, network: Network, optim: Optim, mask: MaskSpec) -> None:
+    def __init__(self, network: Network, optim: Optim, mask: MaskSpec, plan: Plan) -> None:
         super().__init__(optim)
         self.network, self.mask = network.place("cpu"), mask
+        slices = max(round(mask.block / plan.anisotropy), 1)  # a cube in millimetres
+        self.block = (slices, mask.block, mask.block)[-plan.spatial_dims :]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The restored images, and where they were hidden. All channels share one mask."""
-        rows, columns = images.shape[-2:]
-        blocks = (math.ceil(side / self.mask.block) for side in (rows, columns))
-        hidden = (
-            torch.rand(len(images), 1, *blocks, device=images.device) < self.mask.share
-        ).float()
-        hidden = F.interpolate(hidden, scale_factor=float(self.mask.block))[..., :rows, :columns]
+        size = images.shape[2:]
+        blocks = (math.ceil(side / block) for side, block in zip(size, self.block, strict=True))
+        chosen = torch.rand(len(images), 1, *blocks, device=images.device) < self.mask.share
+        hidden = F.interpolate(chosen.float(), scale_factor=self.block)[(..., *map(slice, size))]
         return self.network(images * (1 - hidden)).float(), hidden
 
     def batch_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
@@ -39,7 +40,7 @@ class MaskedModule(TaskModule):
 
     def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int = 0) -> None:
         images = batch["image"]
-        with forked_generators(batch_idx, self.device):  # the same squares at every epoch
+        with forked_generators(batch_idx, self.device):  # the same blocks at every epoch
             restored, hidden = self(images)
         scores = {
             "val/error": _error(images, restored, hidden),

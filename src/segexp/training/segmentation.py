@@ -44,8 +44,8 @@ class SegmentationModule(TaskModule):
             with `name` and `options`; or a callable of logits and targets.
         optim: A name as on the command line; a dict of values, such as {"name": "adamw",
             "lr": 1e-3}; or a callable that takes the parameters and gives an optimiser.
-        largest_component: Whether to drop stray components before scoring; by default as the
-            data's plan says.
+        largest_component: True keeps one component and False all; by default the plan's rule
+            applies.
         ignore_index: In your own loader's labels, the value that marks unannotated pixels.
 
     A batch is a dict with `image` and `label`, or that pair. Labels are class indices, with or

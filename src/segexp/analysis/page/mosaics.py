@@ -31,7 +31,7 @@ def response_sheet(layers: Sequence[Layer]) -> Image.Image:
     """A row per layer: the box filter, all its kernels together, and its strongest ones."""
     rows = []
     for layer in layers:
-        weight = layer.module.weight
+        weight = layer.in_plane_kernels
         strongest = frequency_response(_strongest(weight, KERNELS_A_ROW))
         rows.append([box_response(weight.shape[2:]), mean_response(weight), *strongest])
     return _responses(rows, [layer.label for layer in layers], ["box", "all", "strongest kernels"])
@@ -39,7 +39,7 @@ def response_sheet(layers: Sequence[Layer]) -> Image.Image:
 
 def kernel_sheet(layer: Layer) -> Image.Image:
     """One layer's kernels, strongest first, with the box filter at the start of every row."""
-    weight, width = layer.module.weight, KERNELS_A_ROW + 1
+    weight, width = layer.in_plane_kernels, KERNELS_A_ROW + 1
     responses = frequency_response(_strongest(weight, MOST_KERNELS))
     starts = range(0, len(responses), width)
     rows = [[box_response(weight.shape[2:]), *responses[i : i + width]] for i in starts]

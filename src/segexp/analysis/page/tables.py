@@ -131,7 +131,7 @@ def responses(run: Findings) -> Iterator[Record]:
     steps = RESPONSE_SIDE * frequencies(RESPONSE_SIDE)
     rings = np.rint(np.hypot(steps[:, None], steps))
     for layer in run.features:
-        weight = layer.module.weight
+        weight = layer.in_plane_kernels
         gains = {"gain": mean_response(weight), "box_gain": box_response(weight.shape[2:])}
         for ring in range(RESPONSE_SIDE // 2 + 1):
             means = {name: np.sqrt(np.mean(g[rings == ring] ** 2)) for name, g in gains.items()}

@@ -37,7 +37,7 @@ HISTOGRAMS = (
 RECORDED = "Gradient flow during training: the median of each level's layers."
 FILTERS = (
     "Similarity is the share of a layer's energy that is left when each kernel is replaced by its "
-    "mean: 1 for box filters, 1/9 for random 3 x 3 kernels, and 0 for pure edge detectors. "
+    "mean: 1 for box filters, 1/N for random kernels of N cells, and 0 for pure edge detectors. "
     "model.uniform_layers asks for more: the same weight for every input channel too. "
     '"As one filter" is the share that is left then.'
 )
@@ -120,6 +120,10 @@ def caveats(runs: Sequence[Findings]) -> Iterator[str]:
     for run in runs:
         if run.subject.summary.status == "collapsed":
             yield run.heading("The run collapsed: its output ignores its input.")
+        if run.subject.segmenter.plan.spatial_dims == 3:
+            yield run.heading(
+                "The network is 3D. Responses and spectra are those in the plane of the slices."
+            )
         if not run.subject.dataset.cases("val"):
             yield run.heading("The run has no validation cases, so Dice is on training cases.")
         if len(run.ablation.cases) < min(_FEW_CASES, len(run.subject.cases)):
@@ -133,7 +137,7 @@ def not_applicable(runs: Sequence[Findings]) -> Iterator[str]:
         name = run.subject.segmenter.spec.model.architecture
         if not run.subject.layers:
             yield run.heading(
-                f"{name} has no 2D convolution with plain weights, so gradient flow, filters and "
+                f"{name} has no convolution with plain weights, so gradient flow, filters and "
                 "feature maps do not apply."
             )
         elif not run.features:

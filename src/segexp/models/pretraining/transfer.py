@@ -1,7 +1,8 @@
 """Giving a pretrained encoder's weights to a U-Net whose input may be of another kind.
 
 The rule: at the first step, the encoder responds to a slice as it did, when it was trained, to the
-same picture in its own channels and intensities.
+same picture in its own channels and intensities. Between 2D and 3D, or flat and deep kernels, that
+holds for a picture that is the same on every slice.
 """
 
 import json
@@ -78,6 +79,8 @@ def transfer(pretrained: Pretrained, network: UNet, spec: NetworkSpec, plan: Pla
         for name in _input_kernels(network):
             if name in weights and weights[name].shape[1:2] == mixing.shape[:1]:
                 weights[name] = torch.einsum("os...,st->ot...", weights[name], mixing)
+    for name in weights.keys() & own.keys():
+        weights[name] = _as_deep_as(weights[name], own[name].shape)
     _refuse_misfit(pretrained, weights, own, spec.encoder_choices())
     network.encoder.load_state_dict(weights)
 
@@ -112,6 +115,20 @@ def _mixing(before: int, now: int) -> Tensor:
 def _neighbours(before: int, now: int) -> Tensor:
     """The nearest slice stands in for each former one. New neighbours start with no weight."""
     return torch.eye(2 * now + 1)[torch.arange(-before, before + 1).clamp(-now, now) + now]
+
+
+def _as_deep_as(weight: Tensor, shape: torch.Size) -> Tensor:
+    """A kernel's sum over slices goes to the middle of the new one. Other misfits stay."""
+    if weight.shape == shape or min(weight.ndim, len(shape)) < 3:
+        return weight
+    if weight.shape[0] == shape[0] == weight.numel() == shape.numel():  # a scale for each channel
+        return weight.reshape(shape)
+    if (weight.shape[:2], weight.shape[-2:]) != (shape[:2], shape[-2:]):
+        return weight
+    deep = weight.new_zeros(shape).view(*shape[:2], -1, *shape[-2:])
+    middle = deep[:, :, (deep.shape[2] - 1) // 2 : deep.shape[2] // 2 + 1]
+    middle += weight.reshape(*shape[:2], -1, *shape[-2:]).sum(2, keepdim=True) / middle.shape[2]
+    return deep.view(shape)
 
 
 def _input_kernels(network: UNet) -> list[str]:

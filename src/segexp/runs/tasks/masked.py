@@ -10,7 +10,7 @@ import torch
 from segexp.data.modules.unlabelled import UnlabelledDataModule
 from segexp.models.build import training_flops_per_slice
 from segexp.records.checkpoint import network_weights
-from segexp.reporting.plots.restoration import draw_restoration
+from segexp.reporting.plots.restoration import PATCHES_DRAWN, draw_restoration
 from segexp.reporting.plots.run import SYNTHETIC_NOTE
 from segexp.runs.pretraining import MaskedJob
 from segexp.runs.tasks.pretraining import PretrainingSummary, PretrainingTask
@@ -22,7 +22,8 @@ class MaskedTask(PretrainingTask):
     job: MaskedJob
 
     def build_module(self) -> MaskedModule:
-        return MaskedModule(self.job.build_network(), self.job.spec.optim, self.job.spec.mask)
+        job = self.job
+        return MaskedModule(job.build_network(), job.spec.optim, job.spec.mask, job.scans.plan)
 
     def build_data(self) -> UnlabelledDataModule:
         spec = self.job.spec
@@ -37,21 +38,22 @@ class MaskedTask(PretrainingTask):
         scans = self.job.scans
         return {
             "restoration_error": scores["val_error"],
-            "train_flops": images_seen * self._flops_per_slice,
+            "train_flops": images_seen * self._flops_per_patch,
             "plan": scans.plan,
             "train_scans": sorted(scans.training_identities()),
         }
 
     def summary_facts(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-        slices = checkpoint["segexp"]["steps_done"] * self.job.samples_per_step
-        return {"train_flops": slices * self._flops_per_slice}
+        patches = checkpoint["segexp"]["steps_done"] * self.job.samples_per_step
+        return {"train_flops": patches * self._flops_per_patch}
 
     def draw(self, checkpoint: dict[str, Any], summary: PretrainingSummary) -> dict[str, Path]:
         if summary.status == "diverged":
             return {}
         module, plan = self.build_module().eval(), self.job.scans.plan
         module.network.load_state_dict(network_weights(checkpoint))
-        images = next(iter(self.build_data().val_dataloader()))["image"]
+        batches = (batch["image"] for batch in self.build_data().val_dataloader())
+        images = torch.cat(list(batches))[:PATCHES_DRAWN]
         with torch.no_grad(), forked_generators(0):
             restored, hidden = module(images)
         centre = plan.context * len(plan.intensity)
@@ -65,5 +67,5 @@ class MaskedTask(PretrainingTask):
         return {}
 
     @cached_property
-    def _flops_per_slice(self) -> float:
+    def _flops_per_patch(self) -> float:
         return training_flops_per_slice(self.job.build_network(), self.job.scans.plan)
