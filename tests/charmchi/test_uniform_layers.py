@@ -28,6 +28,21 @@ def test_the_box_of_the_channel_sum_equals_the_dense_convolution(shape, as_views
     torch.testing.assert_close(*(torch.autograd.grad(y, images, upstream) for y in (fast, dense)))
 
 
+@pytest.mark.parametrize("kernel", [(1, 3, 3), (3, 3, 3)])
+def test_in_3d_it_has_the_levels_kernel(kernel):
+    layer, images = UniformConv(nn.Conv3d(2, 6, kernel), 0.1), torch.randn(2, 2, 4, 7, 5)
+    dense = torch.conv3d(images, torch.full((6, 2, *kernel), 0.1), padding="same")
+    torch.testing.assert_close(layer(images), dense)
+    network = UNet(
+        depth=3, channels=4, norm="none", uniform_layers=4, spatial_dims=3, flat_levels=1
+    )
+    sums = [
+        float(fixed.weight[0].sum()) for fixed in network.modules() if type(fixed) is UniformConv
+    ]
+    assert sums == pytest.approx([1] * 4)
+    assert network(torch.randn(1, 1, 5, 9, 9)).shape == (1, 2, 5, 9, 9)
+
+
 @pytest.mark.parametrize(
     "choices",
     [

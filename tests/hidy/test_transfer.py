@@ -1,4 +1,5 @@
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ PRETRAINED = {"name": "pretrained", "weights": "unused"}
 
 def plan_of(*intensity, **layout):
     fixed = {"dataset": "x", "classes": {1: "a"}, "slice_axis": "axial", "spacing_mm": None}
-    return Plan(**fixed, patch_size=(16, 16), intensity=intensity, **layout)
+    return Plan(**fixed, intensity=intensity, **{"patch_size": (16, 16)} | layout)
 
 
 def encoder_of(run):
@@ -48,8 +49,8 @@ def features(network, images):
     return network.eval().encoder(network.rescale(images))
 
 
-def handed_on(source, source_plan, plan):
-    spec = NetworkSpec.from_keywords(SMALL | {"init": PRETRAINED})
+def handed_on(source, source_plan, plan, choices=SMALL):
+    spec = NetworkSpec.from_keywords(choices | {"init": PRETRAINED})
     takes = EncoderInput.of_scans(source_plan, source.state_dict())
     network = build_network(spec, plan, seed=1)
     transfer(Pretrained("", source.encoder.state_dict(), {}, takes), network, spec, plan)
@@ -94,6 +95,24 @@ def test_a_slice_excites_the_encoder_as_the_same_grey_photograph_did(
     found = features(network, stacks.flatten(1, 2).repeat(1, copies, 1, 1))
     expected = original(standard[:, context].repeat(1, 3, 1, 1))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_an_encoder_passes_from_2d_to_flat_kernels_to_deep_ones_and_back():
+    """On a picture that is the same on every slice, and away from the ends."""
+    choices = SMALL | {"stem": "patch", "skip": {"name": "projection", "layer_scale": 0.5}}
+    flat, deep = (plan_of(ZSCORE, patch_size=(48, 16, 16), anisotropy=gap) for gap in (9, 1))
+    plans = [plan_of(ZSCORE), flat, deep, plan_of(ZSCORE)]
+    network = build_network(NetworkSpec.from_keywords(choices), plans[0], 0)
+    picture = torch.randn(1, 1, 16, 16)
+    expected = features(network, picture)[-1]
+    for earlier, plan in pairwise(plans):
+        network = handed_on(network, earlier, plan, choices)
+        if plan.spatial_dims == 3:
+            found = features(network, picture[:, :, None].repeat(1, 1, 48, 1, 1))[-1][:, :, 6]
+        else:
+            found = features(network, picture)[-1]
+        torch.testing.assert_close(found, expected)
 
 
 @torch.no_grad()

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from segexp.models.sampling import Downsampling, MaxPool
+
 
 class Plain(nn.Module):
     """Takes sizes that are multiples of 32."""
@@ -146,6 +148,34 @@ class Blurs(nn.Sequential):
         nn.init.constant_(blur.weight.requires_grad_(False), 0.5)
         nn.init.zeros_(fade_in.weight)
         super().__init__(blur, fade_in)
+
+
+class AnyLevel(nn.Sequential):
+    def __init__(self, in_channels, out_channels, level):
+        super().__init__(level.conv(in_channels, out_channels), level.norm("batch", out_channels))
+
+
+class BigKernel(nn.Sequential):
+    def __init__(self, in_channels, out_channels, spatial_dims, kernel_size=5):
+        kind = nn.Conv3d if spatial_dims == 3 else nn.Conv2d
+        super().__init__(kind(in_channels, out_channels, kernel_size, padding="same"))
+
+
+class EveryOther(Downsampling):
+    def __init__(self, in_channels, level_channels, stride):
+        super().__init__()
+        self.out_channels, self.steps = in_channels, [slice(None, None, by) for by in stride]
+
+    def forward(self, x):
+        return x[(..., *self.steps)]
+
+
+class OwnLevel(MaxPool):
+    """Written for 2D, with a `level` that means something else."""
+
+    def __init__(self, in_channels, level_channels, level=1):
+        super().__init__(in_channels, level_channels)
+        assert level == 1
 
 
 def dice_of_probabilities(probabilities, targets):

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from segexp import UNet
-from segexp.models.init import initialise
+from segexp.models.init import initialise, start_heads_at
 
 IN, OUT, CELLS = 96, 32, 4
 FAN_IN, FAN_OUT = IN * CELLS, OUT * CELLS
@@ -49,6 +49,16 @@ def test_the_output_channels_filters_are_orthonormal(kind):
     weights = kernel(kind, "orthogonal")
     filters = (weights.transpose(0, 1) if build(kind).transposed else weights).flatten(1)
     torch.testing.assert_close(filters @ filters.T, torch.eye(OUT), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("spatial_dims", [2, 3])
+def test_heads_start_at_the_shares_everywhere(spatial_dims):
+    choices = {"stem": "patch", "deep_supervision": 1, "spatial_dims": spatial_dims}
+    network, shares = UNet(1, 3, depth=2, channels=4, **choices), torch.tensor([0.7, 0.2, 0.1])
+    start_heads_at(network, shares)
+    for logits in network.outputs(torch.randn(2, 1, *[12] * spatial_dims)):
+        found = logits.softmax(1).movedim(1, -1)
+        torch.testing.assert_close(found, shares.expand_as(found))
 
 
 def test_variants_of_one_seed_start_alike_in_the_layers_that_they_share():

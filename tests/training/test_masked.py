@@ -15,6 +15,7 @@ from segexp.cli.compose import configure
 from segexp.records.folders import RunFolder, run_folders
 from segexp.runs.job import prepare
 from segexp.runs.pretrained import read_kept
+from segexp.specs.geometry import Geometry
 from segexp.specs.pretrain import MaskSpec
 from segexp.training.masked import MaskedModule
 
@@ -44,15 +45,23 @@ def test_it_learns_to_restore_keeps_epochs_and_draws(masked):
     assert (masked.figures / "restored.png").stat().st_size > 10_000
 
 
-def test_hidden_pixels_never_reach_the_network():
+@pytest.mark.parametrize(
+    ("image", "size", "block"),
+    [(Geometry(), (20, 28), (8, 8)), (Geometry(3, anisotropy=4), (5, 20, 28), (2, 8, 8))],
+)
+def test_hidden_blocks_never_reach_the_network(image, size, block):
     class Copy(torch.nn.Identity):
         def place(self, device):
             return self
 
-    images = torch.rand(64, 3, 20, 28) + 1
-    restored, hidden = MaskedModule(Copy(), "muon", MaskSpec(share=0.75, block=8))(images)
+    torch.manual_seed(0)
+    images = torch.rand(64, 3, *size) + 1
+    restored, hidden = MaskedModule(Copy(), "muon", MaskSpec(share=0.75, block=8), image)(images)
     assert torch.equal(restored == 0, hidden.bool().expand_as(images))
     assert float(hidden.mean()) == pytest.approx(0.75, abs=0.05)
+    for axis, side in enumerate(block, start=2):
+        edges = hidden.diff(dim=axis).nonzero()[:, axis].unique() + 1
+        assert edges.tolist() == list(range(side, hidden.shape[axis], side))
 
 
 def test_a_run_starts_from_it_on_its_own_fold_alone(masked, tiny):

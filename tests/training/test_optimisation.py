@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from monai.losses import DiceCELoss, DiceLoss
 
 from segexp import UNet
+from segexp.models.layers import channels_last, convolutions
 from segexp.specs.train import LossSpec, OptimSpec
 from segexp.training.losses import build_loss, supervise
 from segexp.training.muon import Muon, orthogonalising_factors
@@ -45,9 +46,12 @@ def test_half_precision_logits_do_not_overflow_on_a_large_slice():
     assert supervise(build_loss(LossSpec()), [(20 * targets).half()], targets) < 1e-4
 
 
-@pytest.mark.parametrize("shape", [(16, 8, 3, 3), (48, 8, 1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(16, 8, 3, 3), (48, 8, 1, 1), (16, 8, 3, 3, 3), (16, 8, 1, 3, 3), (48, 8, 1, 1, 1)]
+)
 def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape):
-    kernel = torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
+    kernel = torch.randn(shape)
+    kernel = kernel.to(memory_format=channels_last(kernel)).requires_grad_()
     matrix = kernel.detach().flatten(1).clone().requires_grad_()
     start = matrix.detach().clone()
     ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01)
@@ -78,6 +82,15 @@ def test_each_parameter_has_one_optimiser(name):
     held = [id(p) for group in optimizer.param_groups for p in group["params"]]
     assert sorted(held) == sorted(map(id, network.parameters()))
     assert isinstance(optimizer, Muon) == (name == "muon")
+
+
+@pytest.mark.parametrize("spatial_dims", [2, 3])
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_kernels_decay_and_nothing_else(name, spatial_dims):
+    network = UNet(depth=2, channels=4, spatial_dims=spatial_dims)
+    groups = build_optimizer(OptimSpec(name=name, weight_decay=0.1), network).param_groups
+    decaying = {weight for group in groups if group["weight_decay"] for weight in group["params"]}
+    assert decaying == {conv.weight for conv in convolutions(network)}
 
 
 def test_muon_leaves_the_other_parameters_to_adamw():

@@ -7,8 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.errors import UserError
-from segexp.models.layers import PLANE, Level
+from segexp.models.layers import PLANE, Level, refuse_2d_layers
 from segexp.models.skips import SKIPS, NoSkip, Skip
 from segexp.plugins import construct, find_class, parameters_of
 from segexp.specs.base import Part
@@ -36,13 +35,8 @@ def _built(part: Part, make: partial[nn.Module], level: Level, stride: int | Axe
     if "spatial_dims" in parameters:
         told["spatial_dims"] = level.spatial_dims
     module = construct(part.name, make, **told | part.options)
-    kinds = (type(layer).__name__ for layer in module.modules())
-    planar = [kind for kind in kinds if kind.endswith("2d") and hasattr(nn, kind)]
-    if planar and level.spatial_dims == 3 and not told.keys() & {"level", "spatial_dims"}:
-        raise UserError(
-            f"{part.name} has a {planar[0]}, so it cannot work in 3D. Give it an argument `level`, "
-            "which makes layers in either dimension, or `spatial_dims`."
-        )
+    if level.spatial_dims == 3 and not told.keys() & {"level", "spatial_dims"}:
+        refuse_2d_layers(part.name, module, "`level` or `spatial_dims`")
     return module
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segexp.errors import UserError
-from segexp.models.layers import convolutions
+from segexp.models.layers import convolutions, refuse_2d_layers
 from segexp.models.network import Network
 from segexp.plugins import construct, explaining_failures, find_class_or_function, parameters_of
 from segexp.specs.data import Plan
@@ -167,5 +167,10 @@ def build_foreign(model: ModelSpec, plan: Plan) -> Foreign:
     if not isinstance(body, nn.Module):
         raise UserError(f"{name} must return a torch.nn.Module, not {type(body).__name__}.")
     network = Foreign(body)
-    network.fit_to(plan)
+    try:
+        network.fit_to(plan)
+    except UserError:
+        if plan.spatial_dims == 3 and "spatial_dims" not in ends:
+            refuse_2d_layers(name, body, "`spatial_dims`")
+        raise
     return network

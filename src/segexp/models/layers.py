@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from segexp.errors import UserError
 from segexp.specs.geometry import Axes, Geometry
 from segexp.specs.network import Activation, ModelSpec, Norm
 
@@ -80,6 +81,16 @@ def convolutions(network: nn.Module) -> list[Convolution]:
 def is_image_filter(layer: nn.Module) -> TypeGuard[Convolution]:
     """A convolution in 2D or 3D. One in 1D, as in attention over channels, is not."""
     return isinstance(layer, Convolution) and len(layer.kernel_size) > 1
+
+
+def refuse_2d_layers(name: str, module: nn.Module, argument: str) -> None:
+    """For others' code that is to work in 3D, and has no way to know it."""
+    for kind in (kind for layer in module.modules() for kind in type(layer).__mro__):
+        if kind.__name__.endswith("2d") and kind.__module__.startswith("torch.nn"):
+            raise UserError(
+                f"{name} has a {kind.__name__}, so it cannot work in 3D. Give it an argument "
+                f"{argument} to choose its layers by, or use data.spatial_dims=2."
+            )
 
 
 def channels_last(tensor: Tensor) -> torch.memory_format:

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.base import AxisValue, Spec, Text
@@ -29,7 +29,10 @@ SEGMENTATION_ONLY = (
     ),
     *("logger.images", "logger.cases"),
 )
-NOT_FOR_CLASSIFIERS = (*SEGMENTATION_ONLY, "upsampling", "lateral", "skip.decoder")
+NOT_FOR_CLASSIFIERS = (
+    *SEGMENTATION_ONLY,
+    *("upsampling", "lateral", "skip.decoder", "model.flat_levels"),
+)
 
 
 class PhotoSpec(Spec):
@@ -69,6 +72,16 @@ class PretrainSpec(EncoderSpec):
     data: PhotoSpec = PhotoSpec()
     label_smoothing: float = Field(0.1, ge=0, lt=1)
     """The share of each target that is spread over all classes."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _photographs_are_flat(cls, data: object) -> object:
+        if isinstance(data, dict) and "spatial_dims" in data:
+            raise ValueError(
+                "Photographs are 2D. Pretrain model=unet, whose encoder model=unet3d takes too, "
+                "or use task=masked."
+            )
+        return data
 
     @model_validator(mode="after")
     def _batch_divides(self) -> Self:

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segexp.models.layers import PLANE
 from segexp.models.network import Network
 from segexp.seeds import forked_generators
-from segexp.specs.data import Plan
+from segexp.specs.geometry import Geometry
 from segexp.specs.pretrain import MaskSpec
 from segexp.training.module import Optim, TaskModule
 
@@ -17,11 +18,13 @@ from segexp.training.module import Optim, TaskModule
 class MaskedModule(TaskModule):
     """A batch is a dict with `image`. The network has an output for each of its channels."""
 
-    def __init__(self, network: Network, optim: Optim, mask: MaskSpec, plan: Plan) -> None:
+    def __init__(
+        self, network: Network, optim: Optim, mask: MaskSpec, image: Geometry = PLANE
+    ) -> None:
         super().__init__(optim)
         self.network, self.mask = network.place("cpu"), mask
-        slices = max(round(mask.block / plan.anisotropy), 1)  # a cube in millimetres
-        self.block = (slices, mask.block, mask.block)[-plan.spatial_dims :]
+        slices = max(round(mask.block / image.anisotropy), 1)  # a cube in millimetres
+        self.block = (slices, mask.block, mask.block)[-image.spatial_dims :]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The restored images, and where they were hidden. All channels share one mask."""

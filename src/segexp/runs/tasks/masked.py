@@ -22,8 +22,8 @@ class MaskedTask(PretrainingTask):
     job: MaskedJob
 
     def build_module(self) -> MaskedModule:
-        job = self.job
-        return MaskedModule(job.build_network(), job.spec.optim, job.spec.mask, job.scans.plan)
+        spec, network = self.job.spec, self.job.build_network()
+        return MaskedModule(network, spec.optim, spec.mask, network.image)
 
     def build_data(self) -> UnlabelledDataModule:
         spec = self.job.spec
