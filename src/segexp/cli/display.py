@@ -31,6 +31,7 @@ def describe_plan(plan: Plan) -> str:
         grid = "resized to {} x {}".format(*plan.resize)
     else:
         grid = f"at {plan.spacing_mm:g} mm" if plan.spacing_mm else "at their own pixel size"
+    gap = f", {plan.slice_spacing_mm:g} mm apart" if plan.slice_spacing_mm else ""
     crop = ", cropped or padded to {} x {}".format(*plan.crop) if plan.crop else ""
     ignored = "" if plan.ignore_label is None else f"; id {plan.ignore_label} is ignored"
     intensities = [
@@ -39,8 +40,8 @@ def describe_plan(plan: Plan) -> str:
     ]
     return (
         f"Classes: {', '.join(plan.scored_names)}{ignored}. "
-        f"Slices: {plan.slice_axis}, {grid}{crop}. "
-        f"Patch: {plan.patch_size[0]} x {plan.patch_size[1]}. Intensity: {', '.join(intensities)}."
+        f"Slices: {plan.slice_axis}, {grid}{gap}{crop}. "
+        f"Patch: {plan.patch_text}. Intensity: {', '.join(intensities)}."
     )
 
 

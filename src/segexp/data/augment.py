@@ -1,11 +1,14 @@
 """Augmenting a whole batch at once, on the training device.
 
 The host draws a few numbers per sample. The device does the rest in fixed-shape operations with
-no random state, so that a step can be replayed as a CUDA graph.
+no random state, so that a step can be replayed as a CUDA graph. A patch's slices are warped alike,
+as the channels of one picture.
 """
 
 import math
+from collections.abc import Iterator
 from enum import IntEnum
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from segexp.data.grid import as_input
-from segexp.data.labels import IGNORED
 from segexp.seeds import random_stream
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import Plan
@@ -33,23 +35,23 @@ class Draw(IntEnum):
     NOISE_START = 4
     BLUR = 5
     LOW_RESOLUTION = 6
-    REVERSE = 7
+    SLICE_STEP = 7
 
 
 class Augmenter:
     def __init__(self, spec: AugmentSpec, plan: Plan, device: torch.device) -> None:
         self.spec, self.plan = spec, plan
         self.mirrors = spec.mirrors(plan)
+        self.plane = plan.patch[1:]
         self.window_size = self._window_size()
+        depth = plan.patch[0] + 2 * plan.context
+        self.window_depth = depth + 2 * math.ceil((spec.slice_zoom - 1) * (depth - 1) / 2)
+        self.slice_offsets = torch.arange(depth, device=device) - (depth - 1) / 2
         zscored = all(channel.method == "zscore" for channel in plan.intensity)
         self.spread = 1.0 if zscored else _SPREAD_OF_UNIT_RANGE
-        rows, columns = (torch.arange(side) - (side - 1) / 2 for side in plan.patch_size)
+        rows, columns = (torch.arange(side) - (side - 1) / 2 for side in self.plane)
         self.pixels = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).to(device)
-        marks = list(range(1, len(plan.classes) + 1))
-        if plan.ignore_label is not None:
-            marks.append(IGNORED)
-        self.marks = torch.tensor(marks, device=device)[:, None, None]
-        values = len(plan.intensity) * (2 * plan.context + 1) * math.prod(plan.patch_size)
+        values = len(plan.intensity) * depth * math.prod(self.plane)
         noise = random_stream(0, "noise").standard_normal(values + _NOISE_OFFSETS, np.float32)
         self.noise_by_start = torch.from_numpy(noise).to(device).unfold(0, values, 1)
 
@@ -70,7 +72,7 @@ class Augmenter:
             Draw.NOISE_START: rng.integers(_NOISE_OFFSETS, size=count),
             Draw.BLUR: rng.uniform(0.3, 1, count) * chance(spec.blur),
             Draw.LOW_RESOLUTION: chance(spec.low_resolution),
-            Draw.REVERSE: chance(0.5),
+            Draw.SLICE_STEP: np.where(chance(0.5 * spec.reverse_slices), -1.0, 1.0),
         }
         angle = np.radians(spec.rotation_degrees) * signed()
         angle += spec.quarter_turns * rng.integers(4, size=count) * np.pi / 2
@@ -79,7 +81,8 @@ class Augmenter:
         scales = spec.zoom ** signed() * np.array([stretch, 1 / stretch])
         scales *= np.where([chance(0.5 * self.mirrors), chance(0.5 * self.mirrors)], -1, 1)
         knots = rng.uniform(-1, 1, (2, _ELASTIC_KNOTS**2, count)) * chance(1 / 3)
-        knots *= spec.elastic * min(self.plan.patch_size)
+        knots *= spec.elastic * min(self.plane)
+        columns[Draw.SLICE_STEP] *= spec.slice_zoom ** signed()
         # grid_sample measures from -1 to 1 across the window, columns first.
         per_pixel = 2 / np.array(self.window_size[::-1])[:, None, None]
         geometry = [(part * per_pixel).reshape(-1, count) for part in (rotation * scales, knots)]
@@ -87,20 +90,22 @@ class Augmenter:
         return torch.from_numpy(np.ascontiguousarray(numbers.T, np.float32))
 
     def __call__(self, windows: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """Network inputs, and class probabilities (batch, classes, rows, columns) as targets.
+        """Network inputs, and class probabilities (batch, classes, *patch_size) as targets.
 
         The targets are all zero at ignored pixels.
         """
-        places = self._places(draws[:, len(Draw) :])
-        images = windows[:, :, :-1].float()
+        plan, places = self.plan, self._places(draws[:, len(Draw) :])
+        images, labels = windows[:, :, :-1].float(), windows[:, :, -1]
         images = F.grid_sample(images.flatten(1, 2), places, align_corners=False)
-        targets = self._targets(windows[:, self.plan.context, -1:].float(), places)
+        if self.spec.reverse_slices or self.spec.slice_zoom > 1:
+            images, labels = self._resliced(images, labels, draws[:, Draw.SLICE_STEP, None])
+        targets = self._targets(labels.narrow(1, plan.context, plan.patch[0]), places)
         images = self._vary_appearance(images, draws[:, : len(Draw), None, None, None].unbind(1))
-        return as_input(images, self.plan), targets
+        return as_input(images, plan), targets.unflatten(2, plan.patch_size)
 
     def _window_size(self) -> tuple[int, int]:
         """The area that a patch can come from, with the patch's parity so that pixels line up."""
-        spec, (rows, columns) = self.spec, self.plan.patch_size
+        spec, (rows, columns) = self.spec, self.plane
         angles = np.radians(np.linspace(0, spec.rotation_degrees, 46))
         if spec.quarter_turns:
             angles = np.concatenate([angles, angles + np.pi / 2])
@@ -115,30 +120,53 @@ class Augmenter:
 
     def _places(self, geometry: Tensor) -> Tensor:
         matrices = geometry[:, :4].view(-1, 1, 2, 2)
-        places = (self.pixels.flatten(0, 1) @ matrices[:, 0].mT).unflatten(1, self.plan.patch_size)
+        places = (self.pixels.flatten(0, 1) @ matrices[:, 0].mT).unflatten(1, self.plane)
         if self.spec.elastic:
             knots = geometry[:, 4:].reshape(-1, 2, _ELASTIC_KNOTS, _ELASTIC_KNOTS)
-            shifts = F.interpolate(knots, self.plan.patch_size, mode="bicubic")
+            shifts = F.interpolate(knots, self.plane, mode="bicubic")
             places = places + shifts.permute(0, 2, 3, 1)
         return places
 
+    def _resliced(self, images: Tensor, labels: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """The slices that lie `steps` apart: images between two, and labels from the nearer."""
+        places = self.slice_offsets * steps + (self.window_depth - 1) / 2
+        samples = torch.arange(len(images), device=images.device)[:, None]
+        stacks = images.unflatten(1, (self.window_depth, -1))
+        before, after = (stacks[samples, ends.long()] for ends in (places.floor(), places.ceil()))
+        images = before.lerp_(after, places.frac()[..., None, None, None]).flatten(1, 2)
+        return images, labels[samples, places.round().long()]
+
     def _targets(self, labels: Tensor, places: Tensor) -> Tensor:
-        if self.spec.soft_labels:
-            marked = F.grid_sample((labels == self.marks).float(), places, align_corners=False)
-        else:
-            nearest = F.grid_sample(labels, places, mode="nearest", align_corners=False)
-            marked = (nearest == self.marks).float()
-        background = 1 - marked.sum(1, keepdim=True)
-        targets = torch.cat([background, marked[:, : len(self.plan.classes)]], dim=1)
-        if self.spec.soft_labels and self.plan.ignore_label is not None:
-            targets = targets * (marked[:, -1:] == 0)  # a pixel counts wholly or not at all
-        return targets
+        """(batch, classes, voxels). Each voxel adds its sources' weights to their classes, which
+        costs hardly more for a hundred classes than for two."""
+        classes, ignores = len(self.plan.classes) + 1, self.plan.ignore_label is not None
+        batch, depth = labels.shape[:2]
+        labels = labels.flatten(2)
+        targets = places.new_zeros(batch, classes + ignores, depth, math.prod(self.plane))
+        for pixels, weights in self._sources(places):
+            found = labels.gather(2, pixels.expand(-1, depth, -1)).long()[:, None]
+            if ignores:
+                found.clamp_(max=classes)
+            targets.scatter_add_(1, found, weights[:, None].expand_as(found))
+        if ignores:  # a pixel counts wholly or not at all
+            targets = targets[:, :-1] * (targets[:, -1:] == 0)
+        return targets.flatten(2)
+
+    def _sources(self, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The window's pixels that each place is sampled from, and their weights."""
+        height, width = self.window_size
+        columns, rows = (
+            ((along.flatten(1)[:, None] + 1) * (side / 2) - 0.5).clamp_(0, side - 1)
+            for along, side in zip(places.unbind(-1), (width, height), strict=True)
+        )
+        if not self.spec.soft_labels:
+            yield rows.round().long() * width + columns.round().long(), torch.ones_like(rows)
+            return
+        for (row, down), (column, across) in product(_ends(rows), _ends(columns)):
+            yield row * width + column, down * across
 
     def _vary_appearance(self, images: Tensor, draws: tuple[Tensor, ...]) -> Tensor:
         spec = self.spec
-        if spec.reverse_slices and self.plan.context:
-            reversed_ = images.unflatten(1, (-1, len(self.plan.intensity))).flip(1).flatten(1, 2)
-            images = images.lerp(reversed_, draws[Draw.REVERSE])
         if spec.blur:
             blurred = F.avg_pool2d(images, 3, stride=1, padding=1, count_include_pad=False)
             images = images.lerp(blurred, draws[Draw.BLUR])
@@ -156,3 +184,9 @@ class Augmenter:
             noise = self.noise_by_start[draws[Draw.NOISE_START].flatten().long()]
             images = images.addcmul(noise.view_as(images), draws[Draw.NOISE_LEVEL])
         return images
+
+
+def _ends(places: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The pixel before each place and the one after it, with their weights."""
+    past = places.frac()
+    return [(places.long(), 1 - past), (places.ceil().long(), past)]

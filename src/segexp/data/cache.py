@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
 from segexp.data.dataset import Dataset
 from segexp.data.grid import Grid
-from segexp.data.labels import IGNORED, LabelScheme
+from segexp.data.labels import IGNORED, LabelScheme, resliced_labels
 from segexp.data.readers.base import Case
 from segexp.data.scans import in_threads
 from segexp.data.survey import CacheError, cache_folder, data_code_digest, writing_to_cache
@@ -26,7 +26,10 @@ from segexp.records.leases import lease
 
 ANCHORS_PER_SLICE = 32
 _BYTES = np.dtype(np.float16).itemsize
-_AFTER_THE_CACHE = ("patch_size", "whole_slices", "rare_share", "context", "repeat_channels")
+_AFTER_THE_CACHE = (
+    *("patch_size", "whole_slices", "anisotropy", "rare_share", "class_share", "empty_share"),
+    *("context", "context_mm", "repeat_channels"),
+)
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,19 @@ class CachedCase:
     def anchors(self) -> np.ndarray:
         return self.marks[..., :2]
 
-    def read(self, *where: slice) -> np.ndarray:
-        """Plain reads: a mapped file that is cut short would end the process with SIGBUS."""
+    def read(self, *where: Any) -> np.ndarray:
+        """A slice of each axis, or for the first any indices.
+
+        Plain reads: a mapped file that is cut short would end the process with SIGBUS.
+        """
         where += (slice(None),) * (len(self.shape) - len(where))
-        depths, planes, rows = (range(self.shape[axis])[where[axis]] for axis in range(3))
+        depths, planes, rows = (np.arange(self.shape[i])[where[i]].tolist() for i in range(3))
         _, plane_count, row_count, columns = self.shape
         block = np.empty((len(depths), len(planes), len(rows), columns), np.float16)
         try:
             with self.path.open("rb") as file:
                 for depth, plane in np.ndindex(block.shape[:2]):
-                    row = (depths[depth] * plane_count + planes[plane]) * row_count + rows.start
+                    row = (depths[depth] * plane_count + planes[plane]) * row_count + rows[0]
                     file.seek(self.offset + row * columns * _BYTES)
                     if file.readinto(block[depth, plane].data) < block[depth, plane].nbytes:
                         raise self._lost("it was cut short")
@@ -98,7 +104,7 @@ def _build(dataset: Dataset, case: Case, path: Path) -> CachedCase:
     plan = dataset.plan
     image, label = (volume.sliced(plan.slice_axis) for volume in dataset.read(case))
     grid = Grid.of(image, plan)
-    labels = grid.labels(LabelScheme.of(plan).indices(label.array[0]))
+    labels = grid.labels(resliced_labels(LabelScheme.of(plan).indices(label.array[0]), grid.slices))
     slices = torch.cat([grid.images(image, plan).half(), labels[:, None].half()], dim=1)
     marks, head = _marks(labels.numpy()), io.BytesIO()
     np.save(head, slices.shape)

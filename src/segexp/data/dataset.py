@@ -1,18 +1,19 @@
 """A dataset that has been found, checked, planned and split."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from segexp.data.planning.normalisation import scans_outside_the_window
-from segexp.data.planning.plan import default_batch_size, make_plan
+from segexp.data.planning.plan import default_batch_size, default_steps, make_plan
 from segexp.data.planning.trials import TrainingLabels
 from segexp.data.readers.acdc import Acdc
 from segexp.data.readers.base import Case, Description, Reader
 from segexp.data.readers.folder import Folder
 from segexp.data.readers.phantom import Phantom
 from segexp.data.readers.synapse import Synapse
-from segexp.data.scans import in_threads, resampled_size
+from segexp.data.scans import in_threads, resampled_size, resampled_slices
 from segexp.data.splits import Split, listing, make_split
 from segexp.data.survey import (
     CacheError,
@@ -85,6 +86,15 @@ class Dataset:
         return self.spec.batch_size or default_batch_size(self.plan)
 
     @property
+    def default_steps(self) -> int:
+        return default_steps(self.plan, self.description)
+
+    @property
+    def patches_per_epoch(self) -> int:
+        """As many as hold each training slice once."""
+        return math.ceil(self.slice_count("train") / self.plan.patch[0])
+
+    @property
     def is_pictures(self) -> bool:
         return all(not s.spacing_mm and 1 in s.shape for s in self.surveys.values())
 
@@ -152,8 +162,12 @@ class Dataset:
         return split == "test" or (split == "val" and not only_a_guide)
 
     def slice_count(self, split: str) -> int:
-        shapes = (self.surveys[case].sliced(self.plan.slice_axis)[0] for case in self.cases(split))
-        return sum(shape[0] for shape in shapes)
+        """On the plan's grid."""
+        return sum(_slice_count(case, self.surveys[case], self.plan) for case in self.cases(split))
+
+    def slice_gap_mm(self, case: Case) -> float | None:
+        spacing_mm = self.surveys[case].sliced(self.plan.slice_axis)[1]
+        return spacing_mm[0] if spacing_mm else None
 
     def require(self, split: str) -> None:
         if split == "test" and self.split.absent_test:
@@ -248,6 +262,12 @@ def _check_against_plan(dataset: Dataset, plan: Plan) -> None:
         shape, spacing_mm = survey.sliced(plan.slice_axis)
         with dataset.reader.noting_problems():
             resampled_size(case.images[0], shape[1:], spacing_mm and spacing_mm[1:], plan)
+            _slice_count(case, survey, plan)
+
+
+def _slice_count(case: Case, survey: Survey, plan: Plan) -> int:
+    shape, spacing_mm = survey.sliced(plan.slice_axis)
+    return resampled_slices(case.images[0], shape[0], spacing_mm[0] if spacing_mm else None, plan)
 
 
 def _check_headers(dataset: Dataset) -> bool:

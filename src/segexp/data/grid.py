@@ -11,7 +11,7 @@ from torch import Tensor
 from segexp.data.intensity import remove_outliers
 from segexp.data.labels import resized_labels
 from segexp.data.many_classes import MANY_CLASSES, resized_argmax
-from segexp.data.scans import resampled_size
+from segexp.data.scans import resampled_size, resampled_slices
 from segexp.specs.data import Intensity, Plan
 from segexp.volumes.volume import Volume
 
@@ -20,32 +20,37 @@ Shape = tuple[int, int]
 
 @dataclass(frozen=True)
 class Grid:
-    """One scan's slices: `native`, resampled to `resampled`, then cut or padded to `final`."""
+    """One scan's slices: `native`, resampled to `resampled`, then cut or padded to `final`.
+
+    The network sees `slices` of them. Labels and probabilities here are in the scan's own slices.
+    """
 
     native: Shape
     resampled: Shape
     final: Shape
+    slices: int = 1
+    context_step: int = 1
 
     @staticmethod
     def of(volume: Volume, plan: Plan) -> "Grid":
-        _, rows, columns = volume.shape
+        (count, rows, columns), path = volume.shape, volume.source.path
+        gap_mm = volume.spacing_mm[0] if volume.spacing_mm else None
         in_plane_mm = volume.spacing_mm and volume.spacing_mm[1:]
-        resampled = resampled_size(volume.source.path, (rows, columns), in_plane_mm, plan)
-        return Grid((rows, columns), resampled, plan.crop or resampled)
+        resampled = resampled_size(path, (rows, columns), in_plane_mm, plan)
+        slices, step = resampled_slices(path, count, gap_mm, plan), plan.context_step(gap_mm)
+        return Grid((rows, columns), resampled, plan.crop or resampled, slices, step)
 
     def images(self, volume: Volume, plan: Plan) -> Tensor:
         """Normalised slices, (slices, channels, rows, columns)."""
-        images = torch.empty(volume.shape[0], len(plan.intensity), *self.final)
+        images = torch.empty(self.slices, len(plan.intensity), *self.final)
         for index, (channel, intensity) in enumerate(
             zip(volume.array, plan.intensity, strict=True)
         ):
             values = torch.from_numpy(np.array(channel, np.float32, order="C"))
             _normalise(values, intensity)
-            values = values[:, None]
-            if self.resampled != self.native:
-                shrinks = bool(np.less(self.resampled, self.native).any())
-                values = F.interpolate(values, self.resampled, mode="bilinear", antialias=shrinks)
-            images[:, index] = _centred(values[:, 0], self.final)
+            values = _centred(_resized(values, self.resampled), self.final).flatten(1)
+            values = _resized(values[None], (self.slices, values.shape[1]))
+            images[:, index] = values.view(-1, *self.final)
         return images
 
     def labels(self, native_indices: np.ndarray) -> Tensor:
@@ -64,7 +69,7 @@ class Grid:
 
     def taken_from(self, other: "Grid", probabilities: Tensor) -> Tensor:
         """Probabilities on another plan's grid of the same scan, brought to this one."""
-        if other == self:
+        if (other.resampled, other.final) == (self.resampled, self.final):
             return probabilities
         whole = other._uncropped(probabilities)
         return _with_background(F.interpolate(whole, self.resampled, mode="bilinear"), self.final)
@@ -77,17 +82,36 @@ class Grid:
         return _with_background(probabilities, self.resampled)
 
 
-def neighbours(index: np.ndarray, count: int | np.ndarray, context: int) -> np.ndarray:
-    """For each slice, the slices of its input. The first and last stand in beyond the ends."""
-    offsets = np.arange(-context, context + 1)
+def neighbours(
+    index: np.ndarray, count: int | np.ndarray, context: int, step: int | np.ndarray = 1
+) -> np.ndarray:
+    """For each slice, the slices of its input in 2D."""
+    return stacks_around(index, count, 2 * context + 1, step)
+
+
+def stacks_around(
+    index: np.ndarray, count: int | np.ndarray, depth: int, step: int | np.ndarray = 1
+) -> np.ndarray:
+    """`depth` slices about each one. The first and the last stand in beyond the ends."""
+    offsets = (np.arange(depth) - depth // 2) * np.reshape(step, (-1, 1))
     return np.clip(index[:, None] + offsets, 0, np.reshape(count, (-1, 1)) - 1)
 
 
 def as_input(stacks: Tensor, plan: Plan) -> Tensor:
-    """(batch, neighbours x channels, rows, columns) in the form that the network takes."""
+    """(batch, slices x channels, rows, columns) in the form that the network takes."""
+    if plan.spatial_dims == 3:
+        stacks = stacks.unflatten(1, (-1, len(plan.intensity))).transpose(1, 2)
     if plan.repeat_channels > 1:
-        stacks = stacks.repeat(1, plan.repeat_channels, 1, 1)
-    return stacks.contiguous(memory_format=torch.channels_last)
+        stacks = torch.cat([stacks] * plan.repeat_channels, dim=1)
+    layout = torch.channels_last if plan.spatial_dims == 2 else torch.channels_last_3d
+    return stacks.contiguous(memory_format=layout)
+
+
+def _resized(planes: Tensor, shape: Shape) -> Tensor:
+    if planes.shape[1:] == shape:
+        return planes
+    shrinks = bool(np.less(shape, planes.shape[1:]).any())
+    return F.interpolate(planes[:, None], shape, mode="bilinear", antialias=shrinks)[:, 0]
 
 
 def _normalise(values: Tensor, intensity: Intensity) -> None:

@@ -143,6 +143,16 @@ def resized_labels(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     return resized
 
 
+def places_among(old: int, new: int) -> np.ndarray:
+    """Where each of `new` slices or pixels lies among `old` ones that fill the same length."""
+    return ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+
+
+def resliced_labels(labels: np.ndarray, count: int) -> np.ndarray:
+    """With so many slices, each the nearest old one, which interpolation gives the most weight."""
+    return labels[places_among(len(labels), count).round().astype(int)]
+
+
 def _resized(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Each new pixel takes the class with the most bilinear weight among its four sources."""
     rows, row_weights = _sources(labels.shape[0], size[0])
@@ -160,6 +170,6 @@ def _resized(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def _sources(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
     """Along one axis: the two old pixels that each new one lies between, and their weights."""
-    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    places = places_among(old, new)
     before, share = places.astype(int), places % 1
     return np.stack([before, np.minimum(before + 1, old - 1)]), np.stack([1 - share, share])

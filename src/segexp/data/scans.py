@@ -145,6 +145,19 @@ def resampled_size(
     return rows, columns
 
 
+def resampled_slices(path: Path, count: int, gap_mm: float | None, plan: Plan) -> int:
+    """How many slices a scan with this gap between them has under the plan."""
+    if not (plan.slice_spacing_mm and gap_mm):
+        return count
+    resampled = max(round(count * gap_mm / plan.slice_spacing_mm), 1)
+    if resampled > max(count, MAX_GRID_SIDE):
+        raise UserError(
+            f"{path} would have {resampled} slices, {plan.slice_spacing_mm:g} mm apart; the limit "
+            f"is {MAX_GRID_SIDE}. Is its own gap of {gap_mm:g} mm right?"
+        )
+    return resampled
+
+
 def _is_dicom(path: Path) -> bool:
     return volume_name(path) is None and is_dicom(path)
 

@@ -39,7 +39,8 @@ def conform(image: Volume, plan: Plan, check_intensities: bool = True) -> Volume
             f"{path} cannot be used: the run trained on pictures or arrays whose left, right, "
             "front and back are unknown. Give it files of that kind, or train on the raw scans."
         )
-    needs_geometry = plan.spacing_mm or (plan.oriented and not plan.headerless_axes)
+    in_mm = plan.spacing_mm or plan.slice_spacing_mm or plan.context_mm
+    needs_geometry = in_mm or (plan.oriented and not plan.headerless_axes)
     if needs_geometry and not image.has_geometry:
         raise UserError(
             f"{path} holds no spacing or orientation, and the run trained on scans that do. "

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from itertools import product
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segexp.data.grid import Grid, as_input, neighbours
-from segexp.data.labels import LabelScheme
+from segexp.data.grid import Grid, as_input, neighbours, stacks_around
+from segexp.data.labels import LabelScheme, places_among
 from segexp.data.many_classes import MANY_CLASSES, class_softmax
 from segexp.data.planning.components import keep_structures
 from segexp.errors import UserError
 from segexp.hardware import Hardware
 from segexp.inference.domain import read_frames
 from segexp.inference.folding import folded
+from segexp.inference.sliding_window import interpolated, slide, sliding_window
 from segexp.models.network import Network
 from segexp.records.predictions import SegmenterRecord
 from segexp.specs.data import Plan
@@ -28,7 +28,7 @@ from segexp.volumes.volume import Volume, as_stored
 
 _PIXELS_PER_PASS = {"cpu": 2**18, "cuda": 2**22}
 
-# Receives each chunk's slices, and their probabilities on the network's grid.
+# Receives a few of the scan's slices at a time, and their probabilities in the network's pixels.
 Watcher = Callable[[slice, Tensor], None]
 
 
@@ -62,7 +62,7 @@ class Segmenter:
                 "Test-time flips need a run that trained with flips; without them it would mistake "
                 "left for right. Train with augment.flips=always."
             )
-        self.flips: list[list[int]] = [[], [2], [3], [2, 3]] if scoring.flips else [[]]
+        self.flips: list[list[int]] = [[], [-2], [-1], [-2, -1]] if scoring.flips else [[]]
 
     def freeze(self) -> Self:
         """From now on use faster copies of the networks, which further training leaves alone."""
@@ -99,15 +99,19 @@ class Segmenter:
     @torch.inference_mode()
     def predict_unfiltered(self, image: Volume, watch: Watcher | None = None) -> np.ndarray:
         inputs, device = self._inputs(image), self.hardware.device
-        grid, slices = inputs[0]
+        grid, count = inputs[0][0], image.shape[0]
         labels = np.empty(image.shape, np.uint8)
         # A few slices at a time, so that a whole volume of probabilities is never held.
         pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
         pixels *= max((len(self.plan.classes) + 1) // MANY_CLASSES, 1)
         chunk = max(_PIXELS_PER_PASS["cuda" if device.type == "cuda" else "cpu"] // pixels, 1)
-        for start in range(0, len(slices), chunk):
-            part = slice(start, min(start + chunk, len(slices)))
-            probabilities = self._probabilities(inputs, np.arange(part.start, part.stop))
+        parts = [slice(start, min(start + chunk, count)) for start in range(0, count, chunk)]
+        streams = [self._stream(index, *own, parts) for index, own in enumerate(inputs)]
+        for part in parts:
+            probabilities = _mean(
+                grid.taken_from(own, next(stream))
+                for (own, _), stream in zip(inputs, streams, strict=True)
+            )
             labels[part] = grid.native_labels(probabilities).cpu().numpy()
             if watch:
                 watch(part, probabilities)
@@ -130,48 +134,48 @@ class Segmenter:
             inputs.append(prepared[key])
         return inputs
 
-    def _probabilities(self, inputs: Sequence[tuple[Grid, Tensor]], wanted: np.ndarray) -> Tensor:
-        """On the first member's grid."""
-
-        def votes() -> Iterator[Tensor]:
-            for index, (member, (grid, slices)) in enumerate(
-                zip(self.members, inputs, strict=True)
-            ):
-                stacks = slices[neighbours(wanted, len(slices), member.plan.context)].flatten(1, 2)
-                for axes in self.flips:
-                    vote = self._vote(index, stacks.flip(axes) if axes else stacks)
-                    yield inputs[0][0].taken_from(grid, vote.flip(axes) if axes else vote)
-
-        total, count = reduce(Tensor.add_, votes()), len(self.members) * len(self.flips)
-        return total.div_(count) if count > 1 else total
+    def _stream(
+        self, member_index: int, grid: Grid, slices: Tensor, parts: Sequence[slice]
+    ) -> Iterator[Tensor]:
+        """One member's probabilities (slices, classes, rows, columns) for each part of the scan."""
+        plan, vote = self.members[member_index].plan, partial(self._vote, member_index)
+        places, depth = places_among(grid.slices, parts[-1].stop), plan.patch[0]
+        if plan.spatial_dims == 2:
+            stacks = neighbours(
+                np.arange(grid.slices), grid.slices, plan.context, grid.context_step
+            )
+            batches = torch.from_numpy(stacks).split(parts[0].stop)
+            stretches = (vote(slices[batch]) for batch in batches)
+        else:
+            if grid.slices < depth:
+                slices = slices[stacks_around(np.array([grid.slices // 2]), grid.slices, depth)[0]]
+                places += depth // 2 - grid.slices // 2
+            stretches = slide(lambda slab: vote(slab[None])[0].transpose(0, 1), slices, depth, -4)
+        return interpolated(stretches, (places[part] for part in parts))
 
     def _vote(self, member_index: int, stacks: Tensor) -> Tensor:
+        """From (batch, slices, channels, rows, columns), the mean over the flips."""
         network, plan = self._networks[member_index], self.members[member_index].plan
+        tile, stacks = plan.patch[1:] if self._tiles[member_index] else (), stacks.flatten(1, 2)
 
         def softmax(images: Tensor) -> Tensor:
             with self.hardware.autocast():
                 logits = network(as_input(images, plan))
             return class_softmax(logits)
 
-        tiled = self._tiles[member_index]
-        return sliding_window(softmax, stacks, plan) if tiled else softmax(stacks)
+        def flipped(axes: list[int]) -> Tensor:
+            vote = sliding_window(softmax, stacks.flip(axes) if axes else stacks, tile)
+            return vote.flip(axes) if axes else vote
+
+        return _mean(map(flipped, self.flips))
 
 
-def sliding_window(softmax: Callable[[Tensor], Tensor], images: Tensor, plan: Plan) -> Tensor:
-    """Overlapping patches of the training size, each trusted most at its centre."""
-    rows, columns = images.shape[-2:]
-    margins = [max(p - s, 0) for p, s in zip(plan.patch_size, (rows, columns), strict=True)]
-    images = torch.nn.functional.pad(images, (0, margins[1], 0, margins[0]))
-    spans, bells = [], []
-    for size, patch in zip(images.shape[-2:], plan.patch_size, strict=True):
-        starts = np.linspace(0, size - patch, math.ceil(2 * (size - patch) / patch) + 1).astype(int)
-        spans.append([slice(start, start + patch) for start in starts])
-        bells.append(torch.signal.windows.gaussian(patch, std=patch / 6, device=images.device))
-    weights = torch.outer(*bells)
-    total = images.new_zeros(len(images), len(plan.classes) + 1, *images.shape[-2:])
-    for down, across in product(*spans):
-        total[..., down, across] += softmax(images[..., down, across]) * weights
-    return (total / total.sum(1, keepdim=True))[..., :rows, :columns]
+def _mean(votes: Iterator[Tensor]) -> Tensor:
+    """In the first one's memory."""
+    total, count = next(votes), 1
+    for vote in votes:
+        total, count = total.add_(vote), count + 1
+    return total.div_(count) if count > 1 else total
 
 
 def _run_name(path: Path) -> str:

@@ -55,10 +55,8 @@ class Job:
             flops = self.samples_per_step * training_flops_per_slice(network, dataset.plan)
             return max(math.floor(trainer.max_pflop * 1e15 / flops), 1)
         if trainer.max_epochs:
-            return math.ceil(
-                trainer.max_epochs * dataset.slice_count("train") / self.samples_per_step
-            )
-        return dataset.description.default_steps
+            return math.ceil(trainer.max_epochs * dataset.patches_per_epoch / self.samples_per_step)
+        return dataset.default_steps
 
     @property
     def optim(self) -> OptimSpec:
@@ -136,8 +134,7 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     _refuse_huge_batches(job)
     network = job.build_network()
     if spec.model.encoder or spec.has_plugins:
-        rows, columns = job.dataset.plan.patch_size
-        with explaining_failures(f"The network fails on a {rows} x {columns} patch"):
+        with explaining_failures(f"The network fails on a {job.dataset.plan.patch_text} patch"):
             training_flops_per_slice(network, job.dataset.plan)
     if spec.callbacks.name != "none" or any(
         is_plugin(part.name) for part in (spec.loss, spec.optim, spec.augment)
@@ -149,11 +146,11 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
 
 
 def _refuse_huge_batches(job: Job) -> None:
-    rows, columns = job.dataset.plan.patch_size
+    plan = job.dataset.plan
     batch_size = job.dataset.batch_size // job.spec.trainer.world_size
-    if batch_size * rows * columns > MAX_BATCH_PIXELS:
+    if batch_size * math.prod(plan.patch) > MAX_BATCH_PIXELS:
         raise UserError(
-            f"A batch of {batch_size:,} patches of {rows} x {columns} is past the limit of "
+            f"A batch of {batch_size:,} patches of {plan.patch_text} is past the limit of "
             f"{MAX_BATCH_PIXELS:,} pixels a device. Lower data.batch_size or data.patch_size. "
             "trainer.accumulate_grad_batches makes one step of several batches."
         )

@@ -50,8 +50,8 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     progress = checkpoint["segexp"]
     network = build_network(spec, dataset.plan, spec.seed)
     network.load_state_dict(network_weights(checkpoint))
-    slices_seen = progress["steps_done"] * job.samples_per_step
-    flops = slices_seen * training_flops_per_slice(network, dataset.plan)
+    patches_seen = progress["steps_done"] * job.samples_per_step
+    flops = patches_seen * training_flops_per_slice(network, dataset.plan)
 
     splits = ("val", "test") if spec.test or _has_test_rows(folder) else ("val",)
     status, cards = progress["outcome"], []
@@ -96,7 +96,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         batch_size=job.samples_per_step,
         train_seconds=progress["seconds"],
         train_flops=flops,
-        slices_per_second=slices_seen / progress["seconds"],
+        slices_per_second=patches_seen * dataset.plan.patch[0] / progress["seconds"],
         predict_ms_per_slice=cards[0].predict_ms_per_slice if cards else None,
         pretraining=job.pretrained.record if job.pretrained else None,
         finished_at=datetime.now(UTC),

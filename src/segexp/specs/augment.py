@@ -24,6 +24,8 @@ class AugmentSpec(Part):
     """Largest free rotation."""
     zoom: float = Field(1.0, ge=1, le=2)
     """Largest zoom factor."""
+    slice_zoom: float = Field(1.0, ge=1, le=2)
+    """Largest zoom factor across the slices, in 3D or among neighbouring slices."""
     stretch: float = Field(1.0, ge=1, le=2)
     """Largest change of aspect ratio."""
     elastic: float = Field(0.0, ge=0, le=0.2)
@@ -41,7 +43,7 @@ class AugmentSpec(Part):
     low_resolution: Share = 0.0
     """The share of samples that lose half their resolution."""
     reverse_slices: bool = False
-    """Swap the neighbouring slices above and below for half the samples."""
+    """Reverse the order of the slices, or of the neighbouring ones, for half the samples."""
     soft_labels: bool = False
     """Interpolate labels like the image, where otherwise the nearest is taken."""
 

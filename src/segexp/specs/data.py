@@ -76,8 +76,14 @@ class DataSpec(Spec):
     """The share of patches placed near a labelled structure."""
     rare_share: Share = 0.33
     """Extra patches go to rare classes, until each is in its equal part of this share."""
+    class_share: Share | None = None
+    """The share of patches placed on a class picked at random; by default 0, and 0.8 in 3D."""
+    empty_share: Share | None = None
+    """The share of patches from slices without a structure; by default as in the scans."""
     context: int = Field(0, ge=0, le=8)
-    """Neighbouring slices on each side, given as extra channels."""
+    """In 2D, neighbouring slices on each side, given as extra channels."""
+    context_mm: PositiveFloat | None = None
+    """The distance between those neighbours, to the nearest slice; by default one slice."""
     repeat_channels: int = Field(1, ge=1, le=4)
     """Copies of each channel; 3 makes greyscale look like RGB."""
     batch_size: PositiveInt | None = None
@@ -135,7 +141,10 @@ class Plan(Spec):
     patch_size: PatchSize  # the network's input: (rows, columns), or (slices, rows, columns)
     whole_slices: bool = False
     rare_share: float = 0.0
+    class_share: float = 0.0
+    empty_share: float | None = None
     context: int = 0
+    context_mm: float | None = None
     repeat_channels: int = 1
     # Files without a header: the directions of their axes, such as "SPL", where known.
     headerless_axes: str | None = None
@@ -159,6 +168,12 @@ class Plan(Spec):
         # As text, because the order of the classes matters.
         return next((k for k in shared if repr(getattr(self, k)) != repr(getattr(other, k))), None)
 
+    def context_step(self, gap_mm: float | None) -> int:
+        """How many slices apart a network's neighbouring slices lie, in a scan with this gap."""
+        if not (self.context_mm and gap_mm):
+            return 1
+        return max(round(self.context_mm / (self.slice_spacing_mm or gap_mm)), 1)
+
     @property
     def spatial_dims(self) -> int:
         return len(self.patch_size)
@@ -168,6 +183,10 @@ class Plan(Spec):
         """(slices, rows, columns), where 2D is one slice deep."""
         slices, rows, columns = (1, *self.patch_size)[-3:]
         return slices, rows, columns
+
+    @property
+    def patch_text(self) -> str:
+        return " x ".join(map(str, self.patch_size))
 
     @property
     def in_channels(self) -> int:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
+from segexp.data.grid import as_input
 from segexp.hardware import Hardware
 from segexp.models.build import count_parameters, training_flops_per_slice
 from segexp.runs.job import Job
 
 _TIMED_SECONDS = 0.2
-_CPU_SLICES = 2  # a large network's whole batch would take a minute
+_CPU_PATCHES = 2  # a large network's whole batch would take a minute
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ def measure_cost(job: Job) -> Cost:
     hardware = Hardware.choose("cpu" if trainer.accelerator == "cpu" else "auto", trainer.precision)
     network = job.build_network()
     flops = batch_size * training_flops_per_slice(network, plan)
-    slices = _CPU_SLICES if hardware.device.type == "cpu" else job.dataset.batch_size
-    images = torch.randn(slices, plan.in_channels, *plan.patch_size)
-    images = images.to(hardware.device, memory_format=torch.channels_last)
+    patches = _CPU_PATCHES if hardware.device.type == "cpu" else job.dataset.batch_size
+    channels = len(plan.intensity) * (plan.patch[0] + 2 * plan.context)
+    images = as_input(torch.randn(patches, channels, *plan.patch[1:], device=hardware.device), plan)
     network.place(hardware.device)
 
     def timed_step() -> float:
@@ -43,5 +44,5 @@ def measure_cost(job: Job) -> Cost:
     times = [timed_step()]
     while sum(times) < _TIMED_SECONDS:
         times.append(timed_step())
-    seconds = min(times) * batch_size / slices / trainer.world_size
+    seconds = min(times) * batch_size / patches / trainer.world_size
     return Cost(count_parameters(network)["trainable"], flops, seconds)

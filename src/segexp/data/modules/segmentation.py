@@ -1,6 +1,6 @@
 """Augmented training patches, and whole cases to validate and test on."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from segexp.data.augment import Augmenter
-from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
+from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.data.grid import as_input, neighbours
@@ -20,6 +20,7 @@ from segexp.data.labels import IGNORED
 from segexp.data.modules.steps import build_step
 from segexp.data.modules.stream import StreamDataModule
 from segexp.data.readers.base import Case
+from segexp.data.windows import sent, windows_of
 from segexp.files import digest
 from segexp.graphs import GraphedStep
 from segexp.seeds import derive_seed
@@ -27,7 +28,7 @@ from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import DataSpec
 from segexp.specs.presets import Choice, choose, read_config
 
-_RESIDENT_SHARE = 0.25  # of the GPU's free memory
+_STEPS_PER_BLOCK = 64  # drawn at once, since a GPU's step takes less time than drawing it alone
 _SIZE_STEP = 32  # whole slices are padded to multiples of this, which most networks take
 
 
@@ -39,11 +40,11 @@ class CaseSource:
 
 
 class SegmentationDataModule(StreamDataModule):
-    """A batch is a dict with `image` (batch, channels, rows, columns) and `label`, class indices
-    (batch, 1, rows, columns) in which 255 is ignored.
+    """A batch is a dict with `image` (batch, channels, *patch_size) and `label`, class indices
+    (batch, 1, *patch_size) in which 255 is ignored.
 
-    A training batch also has `target`, each class's probability. Any other batch is all slices
-    of one case, whose name is `case`.
+    A training batch also has `target`, each class's probability. Any other batch is one case,
+    whose name is `case`: all its slices in 2D, and one volume in 3D.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class SegmentationDataModule(StreamDataModule):
         cuda_graphs: bool = False,
     ) -> None:
         dataset.require("train")
-        super().__init__(dataset.slice_count("train"), dataset.batch_size)
+        super().__init__(dataset.patches_per_epoch, dataset.batch_size)
         self.dataset, self.plan, self.seed = dataset, dataset.plan, seed
         self.augment = choose(AugmentSpec, "augment", augment)
         self.validation_cases, self.cuda_graphs = validation_cases, cuda_graphs
@@ -64,28 +65,37 @@ class SegmentationDataModule(StreamDataModule):
 
     def batches_from(self, position: int) -> Generator[dict[str, Tensor], None, None]:
         """The host picks the patches and draws a few numbers, and the device makes the batch."""
-        dataset, device, share = self.dataset, self.device, self.share
-        slices = Slices(cached_cases(dataset, dataset.cases("train")))
-        near = dataset.spec.foreground_share
-        sampler = PatchSampler(slices, self.plan, self.batch_size, near, self.seed)
+        dataset, device, cases = self.dataset, self.device, self.dataset.cases("train")
+        context_steps = [self.plan.context_step(dataset.slice_gap_mm(case)) for case in cases]
+        slices = Slices(cached_cases(dataset, cases), context_steps)
+        near, block_size = dataset.spec.foreground_share, _STEPS_PER_BLOCK * self.batch_size
+        sampler = PatchSampler(slices, self.plan, block_size, near, self.seed)
         augmenter = Augmenter(self.augment, self.plan, device)
-        windows = _windows(slices, augmenter.window_size, device)
-        users_step, on_gpu = build_step(self.augment), device.type == "cuda"
+        windows = windows_of(slices, augmenter.window_size, device)
+        users_step, share = build_step(self.augment), self.share
 
-        def materialise(places: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-            places, draws = (part.to(device, non_blocking=True) for part in (places, draws))
-            return augmenter(windows.on_device(places), draws)
+        def orders() -> Iterator[tuple[Tensor, Tensor]]:
+            first, skipped = divmod(position, _STEPS_PER_BLOCK)
+            by_step = _STEPS_PER_BLOCK, self.batch_size, -1
+            for block in count(first):
+                ours = slice(skipped if block == first else 0, None), share
+                places = sampler.places(block, augmenter.window_depth).reshape(by_step)[ours]
+                draws = augmenter.draw(self.seed, block, block_size).view(by_step)[ours]
+                yield from zip(windows.sent(places), sent(draws, device), strict=True)
 
-        make = GraphedStep(materialise, device) if on_gpu and self.cuda_graphs else materialise
-        for step in count(position):
-            places = sampler.places(step)
-            draws = augmenter.draw(self.seed, step, len(places))
-            parts = (windows.on_host(places[share]), draws[share])
-            images, targets = make(*(part.pin_memory() if on_gpu else part for part in parts))
+        def materialise(places: Tensor, draws: Tensor) -> dict[str, Tensor]:
+            return self._batch(*augmenter(windows.cut(places), draws))
+
+        graphed = device.type == "cuda" and self.cuda_graphs
+        make = GraphedStep(materialise, device) if graphed else materialise
+        for step, order in enumerate(orders(), start=position):
+            batch = make(*order)
+            if graphed:  # a graph writes over its outputs
+                batch = {key: part.clone() for key, part in batch.items()}
             if users_step:
                 seed = derive_seed(self.seed, "user's augmentation", f"{step}/{share.start}")
-                images, targets = users_step(images, targets, seed)
-            yield self._batch(images, targets)
+                batch = self._batch(*users_step(batch["image"], batch["target"], seed))
+            yield batch
 
     def val_dataloader(self) -> DataLoader | list:
         """With `validation_cases`, those few; of the training cases if none else has a label."""
@@ -119,9 +129,8 @@ class SegmentationDataModule(StreamDataModule):
         likeliest, labels = targets.max(1, keepdim=True)
         if self.plan.ignore_label is not None:
             labels = labels.where(likeliest > 0, IGNORED)
-        # Copies, because a graph writes over its outputs.
         images = images.clone(memory_format=torch.contiguous_format)
-        return {"image": images, "label": labels, "target": targets.clone()}
+        return {"image": images, "label": labels, "target": targets}
 
     def _whole_cases(self, cases: Sequence[Case], held_out: bool = True) -> DataLoader:
         sources: Any = [CaseSource(self.dataset, case, held_out) for case in cases]
@@ -133,20 +142,15 @@ def _whole_case(source: Any) -> dict[str, Any]:
     (cached,) = cached_cases(source.dataset, [source.case])
     slices = torch.from_numpy(cached.read()).float()
     slices = F.pad(slices, [pad for side in slices.shape[:1:-1] for pad in (0, -side % _SIZE_STEP)])
-    stacks = slices[:, :-1][neighbours(np.arange(len(slices)), len(slices), plan.context)]
+    if plan.spatial_dims == 2:
+        step = plan.context_step(source.dataset.slice_gap_mm(source.case))
+        stacks = slices[:, :-1][neighbours(np.arange(len(slices)), len(slices), plan.context, step)]
+        labels = slices[:, -1:]
+    else:  # a network takes multiples of its patch's depth
+        slices = torch.cat([slices, slices[-1:].expand(-len(slices) % plan.patch[0], -1, -1, -1)])
+        stacks, labels = slices[None, :, :-1], slices[None, None, :, -1]
     images = as_input(stacks.flatten(1, 2), plan).contiguous()
-    labels = slices[:, -1:].long()
-    return {"image": images, "label": labels, "case": source.case.name, "source": source}
-
-
-def _windows(
-    slices: Slices, size: tuple[int, int], device: torch.device
-) -> ResidentWindows | StreamedWindows:
-    if device.type == "cuda":
-        canvas_bytes = 2 * torch.Size(ResidentWindows.canvas_shape(slices)).numel()
-        if canvas_bytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-            return ResidentWindows(slices, size, device)
-    return StreamedWindows(slices, size)
+    return {"image": images, "label": labels.long(), "case": source.case.name, "source": source}
 
 
 class _NamedDataModule(SegmentationDataModule):
@@ -154,12 +158,12 @@ class _NamedDataModule(SegmentationDataModule):
     Args:
         root: The dataset's folder, as downloaded.
         fold: The fold to validate on, or "all".
-        batch_size: Slices per batch, over all devices; by default it suits the patch.
+        batch_size: Patches per batch, over all devices; by default it suits the patch.
         patch_size: Training patch in pixels; by default it suits the structures.
         augment: "default", "strong", "hidy", "none", or a dict of `augment.*` values.
         seed: Decides the order of patches and their augmentation, but never the split.
         validation_cases: Validate on only this many cases, which is quicker.
-        **options: Any other `data.*` option of the command line, such as `context=0`.
+        **options: Any other `data.*` option of the command line, such as `spatial_dims=3`.
     """
 
     reader: str
@@ -170,7 +174,7 @@ class _NamedDataModule(SegmentationDataModule):
         fold: int | str = 0,
         *,
         batch_size: int | None = None,
-        patch_size: int | tuple[int, int] | None = None,
+        patch_size: int | tuple[int, ...] | None = None,
         augment: Choice = "default",
         seed: int = 0,
         validation_cases: int | None = None,

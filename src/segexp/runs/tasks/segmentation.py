@@ -42,7 +42,7 @@ class SegmentationTask(Task):
             and not spec.model.is_foreign
         ):
             batches = islice(self.build_data().batches_from(0), _PRIOR_BATCHES)
-            shares = torch.cat([batch["target"].mean((2, 3)) for batch in batches]).mean(0)
+            shares = torch.cat([batch["target"].flatten(2).mean(2) for batch in batches]).mean(0)
             start_heads_at(network, shares)
         module = SegmentationModule(
             network, spec.loss, self.job.optim, spec.scoring.largest_component
@@ -67,10 +67,10 @@ class SegmentationTask(Task):
 
     def activation_bytes(self) -> float:
         plan = self.job.dataset.plan
-        slices = self.job.dataset.batch_size // self.job.spec.trainer.world_size
-        if slices * math.prod(plan.patch_size) <= _SMALL_BATCH_PIXELS:
+        patches = self.job.dataset.batch_size // self.job.spec.trainer.world_size
+        if patches * math.prod(plan.patch_size) <= _SMALL_BATCH_PIXELS:
             return 0
-        return slices * training_cost(self.job.build_network(), plan).activation_bytes
+        return patches * training_cost(self.job.build_network(), plan).activation_bytes
 
     def starting_point(self) -> str | None:
         return self.job.starting_point()

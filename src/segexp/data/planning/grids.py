@@ -1,0 +1,156 @@
+"""The grids that scans could be resampled to, and the patch that suits each."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from segexp.data.survey import Survey
+from segexp.specs.data import DataSpec, SliceAxis
+from segexp.volumes.volume import plane_of
+
+_LONGEST_SIDE = 256  # larger slices are shrunk to about this, to keep runs cheap
+_WIDEST_STRUCTURES_IN_3D = 160  # and in 3D until a patch shows over half of their width
+_WORTH_SHRINKING = 1.25
+_LONGEST_PATCH_SIDE = {2: 160, 3: 96}
+_PATCH_STEP = {2: 32, 3: 16}
+_DEEPEST_PATCH = 32
+_AXES = {"axial": [0, 1, 2], "coronal": [1, 0, 2], "sagittal": [2, 0, 1]}
+
+
+@dataclass(frozen=True)
+class Measures:
+    """A row for each case, of (slices, rows, columns)."""
+
+    shapes: np.ndarray
+    extents: np.ndarray  # of its structures
+    spacings_mm: np.ndarray | None
+
+    @staticmethod
+    def of(surveys: Sequence[Survey], slice_axis: SliceAxis) -> "Measures":
+        axes = np.array([_AXES[plane_of(s.shape, s.spacing_mm, slice_axis)] for s in surveys])
+
+        def pick(values: list) -> np.ndarray:
+            return np.take_along_axis(np.array(values, float), axes, axis=1)
+
+        spacings = [survey.spacing_mm for survey in surveys]
+        return Measures(
+            pick([survey.shape for survey in surveys]),
+            pick([survey.foreground_extent for survey in surveys]),
+            pick(spacings) if all(spacings) else None,
+        )
+
+    def widest(self, sizes: np.ndarray) -> float:
+        """The median of each case's longer in-plane side: in mm, or without a spacing in pixels."""
+        lengths = sizes if self.spacings_mm is None else sizes * self.spacings_mm
+        return float(np.median(lengths[:, 1:].max(axis=1)))
+
+
+@dataclass(frozen=True)
+class _Resampling:
+    """In-plane to a spacing, to a size, or not at all; and the slices to a spacing, or not."""
+
+    spacing_mm: float | None = None
+    resize: tuple[int, ...] | None = None
+    slice_spacing_mm: float | None = None
+
+    def scales(self, cases: Measures) -> np.ndarray:
+        scales = np.ones_like(cases.shapes)
+        if self.resize:
+            scales[:, 1:] = np.array(self.resize) / cases.shapes[:, 1:]
+        if cases.spacings_mm is not None:
+            for axis, mm in enumerate([self.slice_spacing_mm, self.spacing_mm, self.spacing_mm]):
+                if mm:
+                    scales[:, axis] = cases.spacings_mm[:, axis] / mm
+        return scales
+
+    def anisotropy(self, cases: Measures) -> float:
+        if cases.spacings_mm is None:
+            return 1.0
+        spacings_mm = cases.spacings_mm / self.scales(cases)
+        return _rounded(np.median(spacings_mm[:, 0] / spacings_mm[:, 1:].mean(axis=1)))
+
+
+def candidate_grids(
+    spec: DataSpec, everyone: Measures, trained: Measures
+) -> Iterator[dict[str, Any]]:
+    """A plan's fields for each grid that the user leaves open, from the cheapest to the finest."""
+    in_plane = list(_in_plane(spec, everyone, trained))
+    grids = [
+        _Resampling(one.spacing_mm, one.resize, _slice_spacing_mm(spec, everyone, one))
+        for one in in_plane
+    ]
+    if spec.slice_spacing_mm is None:
+        grids.append(in_plane[-1])  # with each scan's own slices
+    for grid in dict.fromkeys(grids):
+        patch_size = _patch(spec, grid, everyone, trained)
+        yield vars(grid) | {"patch_size": patch_size, "anisotropy": grid.anisotropy(everyone)}
+
+
+def _in_plane(spec: DataSpec, everyone: Measures, trained: Measures) -> Iterator[_Resampling]:
+    """The user's choice, or else the candidates from the cheapest to the scans' own pixels."""
+    if spec.resize or spec.spacing_mm == "native":
+        yield _Resampling(resize=spec.resize)
+    elif everyone.spacings_mm is None:
+        shape = np.median(everyone.shapes[:, 1:], axis=0)
+        for factor in _shrinkings(max(shape.max() / _LONGEST_SIDE, _pixel_to_fit(spec, trained))):
+            yield _Resampling(resize=tuple(max(round(side / factor), 8) for side in shape))
+        yield _Resampling()
+    elif spec.spacing_mm:
+        yield _Resampling(spec.spacing_mm)
+    else:
+        median_mm = np.median(everyone.spacings_mm[:, 1:])
+        field_mm = everyone.widest(everyone.shapes)
+        most = max(field_mm / _LONGEST_SIDE, _pixel_to_fit(spec, trained), median_mm) / median_mm
+        for factor in dict.fromkeys([most, *_shrinkings(most), 1]):
+            yield _Resampling(_rounded(factor * median_mm))
+        yield _Resampling()
+
+
+def _pixel_to_fit(spec: DataSpec, trained: Measures) -> float:
+    """The pixel size at which a 3D patch shows enough. It goes in steps, so that folds agree."""
+    size = trained.widest(trained.extents) / _WIDEST_STRUCTURES_IN_3D
+    return 2 ** (round(6 * math.log2(size)) / 6) if spec.spatial_dims == 3 and size else 0
+
+
+def _shrinkings(factor: float) -> Iterator[float]:
+    """Each leaves twice the pixels of the one before."""
+    while factor > _WORTH_SHRINKING:
+        yield factor
+        factor /= math.sqrt(2)
+
+
+def _slice_spacing_mm(spec: DataSpec, everyone: Measures, in_plane: _Resampling) -> float | None:
+    """In 3D the median gap, unless the pixels are larger than that."""
+    if spec.slice_spacing_mm or spec.spatial_dims == 2 or everyone.spacings_mm is None:
+        return None if spec.slice_spacing_mm == "native" else spec.slice_spacing_mm
+    median_mm = np.quantile(everyone.spacings_mm[:, 0], 0.5, method="lower")
+    return _rounded(max(median_mm, in_plane.spacing_mm or 0))
+
+
+def _patch(
+    spec: DataSpec, grid: _Resampling, everyone: Measures, trained: Measures
+) -> tuple[int, ...]:
+    """By default, room for the structures with some surroundings, and no more than the scan."""
+    shapes = everyone.shapes * grid.scales(everyone)
+    planes = np.rint([spec.crop] if spec.crop else shapes[:, 1:])
+    if spec.patch_size == "whole":
+        sides = tuple(int(side) for side in planes.max(axis=0))
+    elif spec.patch_size:
+        sides = spec.patch_size
+    else:
+        extents = np.median(trained.extents * grid.scales(trained), axis=0)[1:]
+        wanted = np.clip(1.2 * extents, 96, _LONGEST_PATCH_SIDE[spec.spatial_dims])
+        step = _PATCH_STEP[spec.spatial_dims]
+        fitting = np.minimum(wanted, np.median(planes, axis=0) - step / 2)
+        sides = tuple(max(math.ceil(side / step), 2) * step for side in fitting)
+    if len(sides) == spec.spatial_dims:
+        return sides
+    depth = 8 * round(np.median(shapes[:, 0]) / 8)
+    return min(max(depth, 4), _DEEPEST_PATCH), *sides
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
