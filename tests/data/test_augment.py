@@ -7,8 +7,9 @@ from data.generated_scans import opened, write_plain
 
 from segexp.cli.compose import CONF
 from segexp.data.augment import Augmenter
-from segexp.data.batches import PatchSampler, ResidentWindows, Slices, StreamedWindows
+from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
+from segexp.data.windows import ResidentWindows, StreamedWindows
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import Intensity, Plan
 from segexp.typed_files import read_yaml
@@ -118,8 +119,8 @@ def slices(dataset):
 @pytest.mark.parametrize("size", [(16, 24), (31, 45), (120, 120)])
 def test_resident_and_streamed_windows_equal_a_cut_from_the_padded_slice(dataset, slices, size):
     places = PatchSampler(slices, dataset.plan, 40, 0.5, seed=0).places(3)
-    streamed, resident = StreamedWindows(slices, size), ResidentWindows(slices, size, CPU)
-    found = [source.on_device(source.on_host(places)) for source in (streamed, resident)]
+    sources = [kind(slices, size, CPU) for kind in (StreamedWindows, ResidentWindows)]
+    found = [source.cut(*source.sent(places[None])) for source in sources]
     assert torch.equal(*found)
     every_slice = list(itertools.chain.from_iterable(case.read() for case in slices.cases))
     for window, (row, column, *stack) in zip(found[0], places, strict=True):
@@ -140,7 +141,7 @@ def test_an_epoch_visits_each_slice_once_with_neighbours_from_its_own_scan(datas
 def test_the_foreground_share_draws_patches_to_the_structures(dataset, slices):
     def labelled_share(share):
         places = PatchSampler(slices, dataset.plan, 200, share, seed=0).places(0)
-        labels = StreamedWindows(slices, dataset.plan.patch_size).on_host(places)[:, :, -1]
+        labels = StreamedWindows(slices, dataset.plan.patch_size, CPU).read(places)[:, :, -1]
         return labels.flatten(1).any(1).float().mean()
 
     assert labelled_share(0) < 0.9 < 1 == labelled_share(1)

@@ -11,10 +11,11 @@ from data.generated_scans import opened, refusal, save
 import segexp
 from segexp import check, evaluate, predict
 from segexp.data.augment import Augmenter
-from segexp.data.batches import PatchSampler, Slices, StreamedWindows
+from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
 from segexp.data.labels import IGNORED, LabelScheme
 from segexp.data.readers.base import Case
+from segexp.data.windows import StreamedWindows
 from segexp.evaluation.scorecard import Scorecard
 from segexp.evaluation.scoring import read_scan
 from segexp.records.tables import read_table
@@ -81,7 +82,7 @@ def test_targets_are_whole_or_absent_and_unannotated_slices_are_never_drawn(tmp_
     assert set(places[:, 2] % 6) == {0, 1}
     spec = AugmentSpec(rotation_degrees=30, soft_labels=soft)
     augmenter = Augmenter(spec, dataset.plan, torch.device("cpu"))
-    windows = StreamedWindows(slices, augmenter.window_size).on_host(places)
+    windows = StreamedWindows(slices, augmenter.window_size, torch.device("cpu")).read(places)
     assert set(windows[:, 0, -1].unique().tolist()) == {0, 1, IGNORED}
     _, targets = augmenter(windows, augmenter.draw(0, 0, 64))
     totals = targets.sum(1)

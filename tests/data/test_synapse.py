@@ -139,7 +139,7 @@ def test_a_run_on_preprocessed_slices_segments_raw_scans_with_the_same_sides(pre
     # The kidneys look alike, so only the default augmentation's respect for sides tells them apart.
     assert min(scores.per_class[name]["dice"] for name in ORGANS[2:5]) > 0.6
     segmenter = segexp.load_run(run.path)
-    assert not segmenter.largest_component
+    assert not segmenter.postprocessing.one_component
     from_array = segmenter.predict(preprocessed / "test_vol_h5" / "case0001.npy.h5")
     nifti = nib.load(path := raw / "RawData" / "Training" / "img" / "img0001.nii.gz")
     assert np.mean(segmenter.predict(path) == from_array.transpose(1, 2, 0)) > 0.999

@@ -11,10 +11,10 @@ from generated_synapse import remapped, write_preprocessed, write_raw
 
 import segexp
 from segexp import evaluate, predict
-from segexp.data.planning.components import keep_largest_component
+from segexp.data.planning.components import Postprocessing, keep_largest_component
 from segexp.inference.ensemble import find_runs
 from segexp.inference.folding import folded
-from segexp.inference.segmenter import sliding_window
+from segexp.inference.sliding_window import sliding_window
 
 FLIPPING = {"augment": {"flips": "always"}}
 
@@ -126,7 +126,8 @@ def test_tiles_cover_the_image_at_the_training_size(trained_run, size):
         assert tile.shape[-2:] == plan.patch_size
         return tile.softmax(1)
 
-    assert torch.allclose(sliding_window(pointwise, images, plan), images.softmax(1), atol=1e-5)
+    blended = sliding_window(pointwise, images, plan.patch_size)
+    assert torch.allclose(blended, images.softmax(1), atol=1e-5)
 
 
 def test_folding_batch_norm_changes_nothing():
@@ -156,10 +157,12 @@ def test_a_lone_ventricle_outlives_a_larger_but_shorter_blob(trained_run, classe
     for piece in pieces.values():
         labels[piece] = 1
     expected[pieces[kept]] = 1
-    segmenter = segexp.load_run(trained_run.path)
-    segmenter.plan = segmenter.plan.model_copy(update={"classes": classes} if classes else {})
-    assert np.array_equal(segmenter.filtered(labels), expected)
-    assert not segmenter.filtered(0 * labels).any()
+    plan = segexp.load_run(trained_run.path).plan
+    rule = Postprocessing.of(
+        [plan.model_copy(update={"classes": classes} if classes else {})], None
+    )
+    assert np.array_equal(rule.apply(labels), expected)
+    assert not rule.apply(0 * labels).any()
 
 
 @pytest.mark.parametrize(

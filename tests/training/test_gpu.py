@@ -8,9 +8,10 @@ import torch
 import segexp
 from segexp.cli.compose import configure
 from segexp.data.augment import Augmenter
-from segexp.data.batches import PatchSampler, ResidentWindows, Slices
+from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
 from segexp.data.modules import segmentation
+from segexp.data.windows import ResidentWindows
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.tables import read_table
 from segexp.runs import fitting
@@ -31,8 +32,8 @@ def test_a_step_never_reads_a_value_back_from_the_device(tiny, augment):
     slices = Slices(cached_cases(job.dataset, job.dataset.cases("train")))
     augmenter = Augmenter(job.spec.augment, plan, meta)
     windows = ResidentWindows(slices, augmenter.window_size, meta)
-    places = windows.on_host(PatchSampler(slices, plan, 4, 0.5, 0).places(0)).to(meta)
-    images, targets = augmenter(windows.on_device(places), augmenter.draw(0, 0, 4).to(meta))
+    (places,) = windows.sent(PatchSampler(slices, plan, 4, 0.5, 0).places(0)[None])
+    images, targets = augmenter(windows.cut(places), augmenter.draw(0, 0, 4).to(meta))
     module = SegmentationTask(job).build_module().to(meta)
     module.batch_loss({"image": images, "label": targets, "target": targets}).backward()
     kernels = [parameter for parameter in module.parameters() if parameter.ndim == 4]

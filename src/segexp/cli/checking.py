@@ -15,6 +15,7 @@ from segexp.cli.display import NO_SPACING, console, describe_plan
 from segexp.cli.verb import parse_options
 from segexp.data.dataset import Dataset, inspect_dataset
 from segexp.data.labels import LabelScheme
+from segexp.data.planning.components import Postprocessing
 from segexp.data.planning.plan import LEAST_CEILING
 from segexp.data.splits import Split, listing
 from segexp.errors import Problems, UserError
@@ -160,8 +161,8 @@ def _notes(dataset: Dataset, split: Split | None, plan: Plan | None) -> Iterator
         yield NO_SPACING
     if plan and not plan.oriented and not dataset.is_pictures:
         yield "These files' orientation is unknown, so their runs cannot segment NIfTI scans."
-    if plan and plan.cardiac and not plan.in_one_piece:
-        yield "The training labels are not in one piece, so predictions keep all their components."
+    if plan:
+        yield f"Post-processing: {Postprocessing.of([plan], None).describe() or 'none.'}"
     if empty := [case.name for case, survey in surveys.items() if not survey.labels]:
         yield f"Nothing is labelled in {listing(empty)}."
     copies = Counter(survey.image_digest for survey in surveys.values())

@@ -75,11 +75,17 @@ class Augmenter:
             Draw.SLICE_STEP: np.where(chance(0.5 * spec.reverse_slices), -1.0, 1.0),
         }
         angle = np.radians(spec.rotation_degrees) * signed()
-        angle += spec.quarter_turns * rng.integers(4, size=count) * np.pi / 2
-        rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+        turns = spec.quarter_turns * rng.integers(4, size=count) * np.pi / 2
         stretch = spec.stretch ** (signed() / 2)
         scales = spec.zoom ** signed() * np.array([stretch, 1 / stretch])
-        scales *= np.where([chance(0.5 * self.mirrors), chance(0.5 * self.mirrors)], -1, 1)
+        mirrored = np.array([chance(0.5 * self.mirrors), chance(0.5 * self.mirrors)])
+        if spec.turn_or_rotate:
+            turned = chance(0.5)
+            angle, turns = angle * (~turned & chance(0.5)), turns * turned
+            mirrored = np.array([mirrored[0], ~mirrored[0]]) & turned & self.mirrors  # on one axis
+        angle += turns
+        scales *= np.where(mirrored, -1, 1)
+        rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
         knots = rng.uniform(-1, 1, (2, _ELASTIC_KNOTS**2, count)) * chance(1 / 3)
         knots *= spec.elastic * min(self.plane)
         columns[Draw.SLICE_STEP] *= spec.slice_zoom ** signed()

@@ -14,7 +14,7 @@ from torch import Tensor
 from segexp.data.grid import Grid, as_input, neighbours, stacks_around
 from segexp.data.labels import LabelScheme, places_among
 from segexp.data.many_classes import MANY_CLASSES, class_softmax
-from segexp.data.planning.components import keep_structures
+from segexp.data.planning.components import Postprocessing
 from segexp.errors import UserError
 from segexp.hardware import Hardware
 from segexp.inference.domain import read_frames
@@ -56,7 +56,8 @@ class Segmenter:
         self.plan, self.spec, self.network = members[0].plan, members[0].spec, members[0].network
         self._networks = [member.network for member in members]
         self._tiles = [network.needs_sliding_window() for network in self._networks]
-        self.largest_component = all(scoring.keeps_largest_component(m.plan) for m in members)
+        plans = [member.plan for member in members]
+        self.postprocessing = Postprocessing.of(plans, scoring.largest_component)
         if scoring.flips and not all(m.spec.augment.mirrors(m.plan) for m in members):
             raise UserError(
                 "Test-time flips need a run that trained with flips; without them it would mistake "
@@ -79,7 +80,8 @@ class Segmenter:
             classes=self.plan.classes,
             regions=self.plan.regions,
             flips=self.scoring.flips,
-            largest_component=self.largest_component,
+            largest_component=self.postprocessing.one_component,
+            postprocessing=self.postprocessing.describe(),
         )
 
     def read(self, paths: Sequence[Path]) -> list[Volume]:
@@ -118,7 +120,7 @@ class Segmenter:
         return labels
 
     def filtered(self, labels: np.ndarray) -> np.ndarray:
-        return keep_structures(labels, self.plan) if self.largest_component else labels
+        return self.postprocessing.apply(labels)
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
         return LabelScheme.of(self.plan).ids(indices)

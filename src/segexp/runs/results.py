@@ -10,7 +10,6 @@ from typing import Any, get_args
 import numpy as np
 
 from segexp.data.dataset import Dataset
-from segexp.data.planning.components import describe_rule
 from segexp.data.readers.base import Case
 from segexp.errors import UserError
 from segexp.evaluation.scorecard import Scorecard, write_scorecards
@@ -88,7 +87,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         patient_digests=_patient_digests(dataset),
         protocol=cards[0].protocol_words()["default"] if cards else PROTOCOLS["default"],
         scoring=scoring_fingerprint(job, splits),
-        postprocessing=describe_rule(dataset.plan) if segmenter.largest_component else "",
+        postprocessing=segmenter.postprocessing.describe(),
         tables={file.name: table_digest(file) for file in tables},
         scores={card.split: card.scores() for card in cards},
         parameters=Parameters(**count_parameters(network)),

@@ -22,6 +22,8 @@ class AugmentSpec(Part):
     """Rotate by multiples of 90 degrees."""
     rotation_degrees: float = Field(0.0, ge=0, le=180)
     """Largest free rotation."""
+    turn_or_rotate: bool = False
+    """As in Swin-Unet: turn and mirror half the samples, rotate a quarter, and leave the rest."""
     zoom: float = Field(1.0, ge=1, le=2)
     """Largest zoom factor."""
     slice_zoom: float = Field(1.0, ge=1, le=2)

@@ -152,12 +152,13 @@ class Plan(Spec):
     oriented: bool = True  # False if the training files' anatomical directions are unknown
     cardiac: bool = False  # one structure, with no left and right twins
     in_one_piece: bool = True  # False if dropping stray components would cut training labels
+    compact_classes: tuple[int, ...] = ()  # ids of those whose stray components are dropped
 
     def recipe(self) -> dict[str, Any]:
         """What has a say in a network's weights: neither the dataset's name, nor what only
         checks and filters predictions."""
-        idle = {"dataset": True, "in_one_piece": True, "intensity": {"__all__": {"bulks"}}}
-        recipe = self.model_dump(mode="json", exclude=idle)  # type: ignore[arg-type]
+        idle: dict[str, Any] = dict.fromkeys(("dataset", "in_one_piece", "compact_classes"), True)
+        recipe = self.model_dump(mode="json", exclude=idle | {"intensity": {"__all__": {"bulks"}}})
         return recipe | {"classes": list(self.classes.items())}  # their order matters
 
     def ensemble_conflict(self, other: "Plan") -> str | None:
@@ -194,7 +195,7 @@ class Plan(Spec):
 
     @property
     def filters_components(self) -> bool:
-        """Whether stray components are dropped from predictions by default."""
+        """Whether predictions keep one component of all classes together, by default."""
         return self.cardiac and self.in_one_piece
 
     @property

@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
+from segexp.data.planning.components import Postprocessing
 from segexp.errors import UserError
 from segexp.files import digest
 from segexp.runs.job import Job
@@ -57,7 +58,8 @@ def _what_shows_only_later(job: Job) -> str:
         [job.steps, *(learning_rate(job.optim, step, job.steps) for step in steps)],
         [dataset.batch_size, dataset.content_digest("train"), dataset.content_digest("val")],
         [spec.trainer.model_dump(include=later), spec.callbacks.model_dump()],
-        [spec.scoring.keeps_largest_component(dataset.plan), spec.scoring.flips],
+        Postprocessing.of([dataset.plan], spec.scoring.largest_component).describe(),
+        spec.scoring.flips,
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -77,16 +77,11 @@ def candidate_grids(
     spec: DataSpec, everyone: Measures, trained: Measures
 ) -> Iterator[dict[str, Any]]:
     """A plan's fields for each grid that the user leaves open, from the cheapest to the finest."""
-    in_plane = list(_in_plane(spec, everyone, trained))
-    grids = [
-        _Resampling(one.spacing_mm, one.resize, _slice_spacing_mm(spec, everyone, one))
-        for one in in_plane
-    ]
-    if spec.slice_spacing_mm is None:
-        grids.append(in_plane[-1])  # with each scan's own slices
-    for grid in dict.fromkeys(grids):
-        patch_size = _patch(spec, grid, everyone, trained)
-        yield vars(grid) | {"patch_size": patch_size, "anisotropy": grid.anisotropy(everyone)}
+    for in_plane in _in_plane(spec, everyone, trained):
+        for gap_mm in _slice_spacings_mm(spec, everyone, in_plane.spacing_mm):
+            grid = replace(in_plane, slice_spacing_mm=gap_mm)
+            patch_size = _patch(spec, grid, everyone, trained)
+            yield vars(grid) | {"patch_size": patch_size, "anisotropy": grid.anisotropy(everyone)}
 
 
 def _in_plane(spec: DataSpec, everyone: Measures, trained: Measures) -> Iterator[_Resampling]:
@@ -122,12 +117,16 @@ def _shrinkings(factor: float) -> Iterator[float]:
         factor /= math.sqrt(2)
 
 
-def _slice_spacing_mm(spec: DataSpec, everyone: Measures, in_plane: _Resampling) -> float | None:
-    """In 3D the median gap, unless the pixels are larger than that."""
+def _slice_spacings_mm(
+    spec: DataSpec, everyone: Measures, pixel_mm: float | None
+) -> list[float | None]:
+    """In 3D no finer than the pixels, then the median gap, and last each scan's own."""
+    if isinstance(spec.slice_spacing_mm, float):
+        return [spec.slice_spacing_mm]
     if spec.slice_spacing_mm or spec.spatial_dims == 2 or everyone.spacings_mm is None:
-        return None if spec.slice_spacing_mm == "native" else spec.slice_spacing_mm
-    median_mm = np.quantile(everyone.spacings_mm[:, 0], 0.5, method="lower")
-    return _rounded(max(median_mm, in_plane.spacing_mm or 0))
+        return [None]
+    median_mm = _rounded(np.quantile(everyone.spacings_mm[:, 0], 0.5, method="lower"))
+    return [pixel_mm, median_mm, None] if pixel_mm and pixel_mm > median_mm else [median_mm, None]
 
 
 def _patch(

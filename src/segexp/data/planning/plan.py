@@ -73,9 +73,7 @@ def make_plan(
         Plan.parse(settled | grid) for grid in candidate_grids(spec, everyone, trained)
     )
     plan = next((plan for plan in coarser if _labels_survive(labels, plan)), finest)
-    if plan.cardiac:
-        plan = plan.model_copy(update={"in_one_piece": labels.in_one_piece(plan)})
-    return plan
+    return labels.with_postprocessing(plan)
 
 
 def default_batch_size(plan: Plan) -> int:
