@@ -16,7 +16,8 @@ from segexp.volumes.volume import plane_of
 
 LEAST_CEILING = 0.95  # the Dice that each class must keep on a grid that nobody asked for
 _CLASS_SHARE_IN_3D = 0.8  # a step has too few patches to leave the classes to chance
-_VOXELS_PER_STEP = 2**18  # in 3D; 3,000 such steps of the default U-Net are about 0.1 PFLOP
+_VOXELS_PER_BATCH = 2**18  # in 3D
+_VOXELS_PER_USUAL_STEP = 3 * 2**17  # the default 3D U-Net takes 0.1 PFLOP for 3,000 of these
 
 
 def make_plan(
@@ -82,16 +83,18 @@ def default_batch_size(plan: Plan) -> int:
     In 3D about twice as many, in an even number from 2 to 8.
     """
     if plan.spatial_dims == 3:
-        return min(max(2 * round(_VOXELS_PER_STEP / math.prod(plan.patch) / 2), 2), 8)
+        return min(max(2 * round(_VOXELS_PER_BATCH / math.prod(plan.patch) / 2), 2), 8)
     return min(max(4 * (2 * 128**2 // math.prod(plan.patch)), 8), 16)
 
 
 def default_steps(plan: Plan, description: Description) -> int:
-    """The dataset's own budget. In 3D, steps that must be larger than usual are fewer."""
+    """The dataset's own budget. In 3D, steps that cost more than usual are fewer."""
     if plan.spatial_dims == 2:
         return description.default_steps
-    share = _VOXELS_PER_STEP / (default_batch_size(plan) * math.prod(plan.patch))
-    return math.ceil(description.default_steps * min(share, 1))
+    # Thick slices are pooled a level or two later, and each doubles what a voxel costs.
+    cost = 1 if plan.anisotropy < 2 else 2 if plan.anisotropy < 4 else 4
+    voxels = cost * default_batch_size(plan) * math.prod(plan.patch)
+    return math.ceil(description.default_steps * min(_VOXELS_PER_USUAL_STEP / voxels, 1))
 
 
 def _labels_survive(labels: TrainingLabels, plan: Plan) -> bool:
