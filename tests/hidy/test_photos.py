@@ -7,7 +7,9 @@ from PIL import Image
 from torchvision.transforms import functional as vision
 
 from segexp import UserError
+from segexp.data.modules.photos import PhotoDataModule
 from segexp.data.photos.folders import CROP_DRAWS, centre_crop, find_photos, random_crop
+from segexp.specs.pretrain import PhotoSpec
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -61,6 +63,32 @@ def test_random_crops_fit_an_image_of_any_shape(tmp_path):
         for draws in [np.zeros(CROP_DRAWS), np.full(CROP_DRAWS, 1 - 1e-16), rng.random(CROP_DRAWS)]:
             crop = random_crop(tmp_path / "x.jpg", 16, 0.08, draws)
             assert crop.shape == (16, 16, 3) and crop.min() > 250
+
+
+def streamed_and_resident(root, size, monkeypatch):
+    """A training batch and a validation batch, by each of the two ways."""
+    found = []
+    for has_room in (False, True):
+        monkeypatch.setattr(PhotoDataModule, "_has_room", lambda *_, answer=has_room: answer)
+        data = PhotoDataModule(find_photos(root), PhotoSpec(batch_size=24, workers=0), size)
+        batches = next(data.batches_from(3)), next(iter(data.val_dataloader()))
+        found.append([part.numpy().astype(int) for batch in batches for part in batch])
+    return zip(*found, strict=True)
+
+
+@pytest.mark.parametrize("size", [32, 64])
+def test_resident_images_give_the_crops_that_pillow_cuts(shapes, size, monkeypatch):
+    (streamed, resident), *others = streamed_and_resident(shapes, size, monkeypatch)
+    assert np.abs(streamed - resident).max() <= 1
+    assert all(np.array_equal(*pair) for pair in others)
+
+
+def test_resident_images_keep_their_shapes(real_data, tmp_path, monkeypatch):
+    for folder in ("train/a", "train/b", "val/a"):
+        shutil.copytree(real_data / "imagenet-oddities", tmp_path / folder)
+    crops = next(streamed_and_resident(tmp_path, 32, monkeypatch))
+    likeness = [np.corrcoef(a.ravel(), b.ravel())[0, 1] for a, b in zip(*crops, strict=True)]
+    assert min(likeness) > 0.9 and np.median(likeness) > 0.99
 
 
 def test_litter_and_moving_change_nothing_but_an_edit_does(shapes, root):

@@ -47,12 +47,15 @@ class Photos:
         return self.folder / os.fsdecode(self.names[index])
 
     def usual_side(self) -> int:
-        """The median shorter side of a few images."""
-        sides = []
+        return int(np.median(self.sampled_sizes().min(axis=1)))
+
+    def sampled_sizes(self) -> np.ndarray:
+        """The widths and heights of a few images."""
+        sizes = []
         for index in np.linspace(0, len(self) - 1, 32, dtype=int):
             with _opened(self.path(index)) as image:
-                sides.append(min(image.size))
-        return int(np.median(sides))
+                sizes.append(image.size)
+        return np.array(sizes)
 
 
 @dataclass(frozen=True)
@@ -84,31 +87,38 @@ def find_photos(root: Path) -> PhotoSet:
 
 def random_crop(path: Path, size: int, smallest_share: float, draws: np.ndarray) -> np.ndarray:
     """A crop of random area, shape and place, mirrored half the time. `draws` lie in [0, 1)."""
-    area, shape, across, down, mirror = draws.tolist()
-    share = smallest_share + (1 - smallest_share) * area
-    image = _decode(path, size / math.sqrt(share))
-    side, stretch = math.sqrt(share * image.width * image.height), _WIDEST_CROP ** (shape - 0.5)
-    fit = min(1, image.width / (side * stretch), image.height / (side / stretch))
-    crop = _cut(image, size, (side * stretch * fit, side / stretch * fit), (across, down))
-    return crop[:, ::-1] if mirror < 0.5 else crop
+    image = decode(path, size / math.sqrt(_share(smallest_share, draws)))
+    crop = _cut(image, size, random_box(np.array(image.size), smallest_share, draws))
+    return crop[:, ::-1] if draws[-1] < 0.5 else crop
 
 
 def centre_crop(path: Path, size: int) -> np.ndarray:
-    image = _decode(path, size / _CENTRE_CROP)
-    side = _CENTRE_CROP * min(image.size)
-    return _cut(image, size, (side, side), (0.5, 0.5))
+    image = decode(path, size / _CENTRE_CROP)
+    return _cut(image, size, _box(np.array(image.size), _CENTRE_CROP * min(image.size), 0.5))
 
 
-def _cut(
-    image: Image.Image, size: int, extent: tuple[float, float], place: tuple[float, float]
-) -> np.ndarray:
-    spare = [max(whole - part, 0) for whole, part in zip(image.size, extent, strict=True)]
-    left, top = spare[0] * place[0], spare[1] * place[1]
-    box = (left, top, min(left + extent[0], image.width), min(top + extent[1], image.height))
-    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+def random_box(whole: np.ndarray, smallest_share: float, draws: np.ndarray) -> np.ndarray:
+    """Left, top, right and bottom in this width and height. A second axis is for many images."""
+    side = np.sqrt(_share(smallest_share, draws) * whole[0] * whole[1])
+    stretch = _WIDEST_CROP ** (draws[1] - 0.5)
+    extent = np.array([side * stretch, side / stretch])
+    return _box(whole, extent * np.minimum((whole / extent).min(axis=0), 1), draws[2:4])
 
 
-def _decode(path: Path, least_side: float) -> Image.Image:
+def _share(smallest_share: float, draws: np.ndarray) -> np.ndarray:
+    return smallest_share + (1 - smallest_share) * draws[0]
+
+
+def _box(whole: np.ndarray, extent: np.ndarray | float, place: np.ndarray | float) -> np.ndarray:
+    start = np.maximum(whole - extent, 0) * place
+    return np.concatenate([start, np.minimum(start + extent, whole)])
+
+
+def _cut(image: Image.Image, size: int, box: np.ndarray) -> np.ndarray:
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, tuple(box.tolist())))
+
+
+def decode(path: Path, least_side: float) -> Image.Image:
     """Upright and in RGB. A large JPEG is decoded at a fraction of its size, which is faster."""
     with _opened(path) as image:
         image.draft(None, (math.ceil(least_side),) * 2)
