@@ -24,7 +24,7 @@ from segexp.volumes.volume import PLANES, Volume, plane_of
 
 _SAMPLED_VOXELS = 5_000
 _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
-_AFTER_THE_CACHE = {"augment", "batches", "modules", "photos", "splits", "__pycache__"}
+_AFTER_THE_CACHE = {"augment", "batches", "modules", "photos", "splits", "windows", "__pycache__"}
 
 Finding = TypeVar("Finding")
 _adapter: Callable[[object], TypeAdapter] = cache(TypeAdapter)
