@@ -2,3 +2,4 @@
 flips: always
 quarter_turns: true
 rotation_degrees: 20
+turn_or_rotate: true

@@ -27,6 +27,11 @@ def main(arguments: list[str]) -> int:
         print("usage: segexp VERB key=value ...   (segexp VERB --help lists its options)\n")
         print("\n".join(f"  {verb:<10} {job}" for verb, job in VERBS.items()))
         return 0
+    if arguments[0] == "--version":
+        from importlib.metadata import version
+
+        print("segexp", version("segexp"))
+        return 0
     if arguments[0] not in VERBS:
         raise unknown_name("verb", arguments[0], VERBS)
     return importlib.import_module(f"segexp.{arguments[0]}").main(arguments[1:])

@@ -1,11 +1,13 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from monai.losses import DiceLoss
 
 import segexp
 from segexp.cli.compose import configure
+from segexp.data.augment import Augmenter, Draw
 from segexp.models.build import count_parameters
 from segexp.records.tables import read_table
 from segexp.runs.job import prepare
@@ -29,7 +31,12 @@ SNAPSHOT = {
         "repeat_channels": 3,
         "batch_size": 24,
     },
-    "augment": {"flips": "always", "quarter_turns": True, "rotation_degrees": 20},
+    "augment": {
+        "flips": "always",
+        "quarter_turns": True,
+        "rotation_degrees": 20,
+        "turn_or_rotate": True,
+    },
     "loss": {"name": "hidy_dice_batch"},
     "scoring": {"largest_component": False, "protocols": ["grid"]},
 }
@@ -65,6 +72,18 @@ def test_the_loss_sums_over_the_batch_so_that_empty_slices_do_not_reward_a_colla
     torch.testing.assert_close(ours(logits, targets), monai(logits, targets))
     logits[:, 0] = 50
     assert by_slice(logits, targets) < 0.11 and ours(logits, targets) > 0.79
+
+
+def test_slices_are_turned_and_flipped_or_rotated_or_left_as_in_swin_unet(protocol):
+    job = prepare(configure("experiment=hidy2023", protocol[1]))
+    draws = Augmenter(job.spec.augment, job.dataset.plan, torch.device("cpu")).draw(0, 0, 8000)
+    matrices = draws[:, len(Draw) : len(Draw) + 4].reshape(-1, 2, 2).numpy()
+    angles = np.degrees(np.arctan2(matrices[:, 1, 0], matrices[:, 0, 0])).round(3)
+    flipped = np.linalg.det(matrices) < 0
+    quarters = [np.mean(flipped & (angles % 360 == turn)) for turn in (0, 90, 180, 270)]
+    assert quarters == pytest.approx([1 / 8] * 4, abs=0.015) and not (angles[flipped] % 90).any()
+    assert np.mean(~flipped & (angles == 0)) == pytest.approx(1 / 4, abs=0.015)
+    assert 19 < np.abs(angles[~flipped]).max() <= 20
 
 
 def test_twelve_cases_train_and_four_validate_for_150_epochs(protocol):

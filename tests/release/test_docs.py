@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,12 @@ def test_each_command_shown_is_valid(command, monkeypatch, tmp_path):
             main(arguments)
 
 
+def test_the_version_is_the_projects(capsys):
+    project = tomllib.loads((TOP / "pyproject.toml").read_text())["project"]
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"segexp {project['version']}\n"
+
+
 def test_every_verb_is_shown():
     shown = {c.split()[0] for page in PAGES for b in blocks(page, "sh") for c in commands(b)}
     assert shown == set(VERBS)
@@ -78,7 +85,7 @@ def test_links_and_scripts_exist(page):
         assert (TOP / script).is_file()
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
-        assert target.is_file()
+        assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -59,8 +59,7 @@ def score_split(
     card = Scorecard.of(plan, split)
     card.synthetic |= dataset.description.synthetic
     card.pictures = dataset.is_pictures
-    record = segmenter.record()
-    if (record.largest_component or record.postprocessing) and "unfiltered" not in protocols:
+    if segmenter.postprocessing.describe() and "unfiltered" not in protocols:
         protocols = [*protocols, "unfiltered"]
     pixels = PixelMetrics(len(plan.classes) + 1)
     seconds = slices = 0.0

@@ -7,10 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
-from segexp.data.labels import IGNORED, LabelScheme, annotated_part, resized_labels
+from segexp.data.labels import IGNORED, LabelScheme, annotated_part, resized_labels, resliced_labels
 from segexp.data.planning.components import drop_strays, keep_structures
 from segexp.data.readers.base import Case
-from segexp.data.scans import in_threads, resampled_size
+from segexp.data.scans import in_threads, resampled_size, resampled_slices
 from segexp.data.survey import Survey, remembered
 from segexp.files import digest
 from segexp.specs.data import Plan
@@ -44,13 +44,16 @@ class TrainingLabels:
         def trial(case: Case) -> Dice:
             shape, spacing_mm = self.surveys[case].sliced(plan.slice_axis)
             size = resampled_size(case.images[0], shape[1:], spacing_mm and spacing_mm[1:], plan)
-            if list(size) == shape[1:] and not plan.crop:
+            gap_mm = spacing_mm[0] if spacing_mm else None
+            count = resampled_slices(case.images[0], shape[0], gap_mm, plan)
+            if [count, *size] == shape and not plan.crop:
                 return dict.fromkeys(holders, 1.0)
 
             def measure(indices: np.ndarray) -> Dice:
-                return _dice(round_trip(indices, size, plan.crop), indices, scheme)
+                returned = round_trip(resliced_labels(indices, count), size, plan.crop)
+                return _dice(resliced_labels(returned, len(indices)), indices, scheme)
 
-            return self._measured(case, plan, ("grid", size, plan.crop), measure)
+            return self._measured(case, plan, ("grid", count, size, plan.crop), measure)
 
         cases = list(dict.fromkeys(case for some in holders.values() for case in some))
         dice = dict(zip(cases, in_threads(trial, cases), strict=True))
@@ -59,12 +62,12 @@ class TrainingLabels:
     def with_postprocessing(self, plan: Plan) -> Plan:
         """The plan with the strictest rule that leaves the training labels whole."""
         if plan.cardiac:
-            plan = plan.model_copy(update={"in_one_piece": self.in_one_piece(plan)})
+            plan = plan.model_copy(update={"in_one_piece": self._in_one_piece(plan)})
         if plan.filters_components:
             return plan
         return plan.model_copy(update={"compact_classes": self._compact_classes(plan)})
 
-    def in_one_piece(self, plan: Plan) -> bool:
+    def _in_one_piece(self, plan: Plan) -> bool:
         scheme = LabelScheme.of(plan)
         by_class = self._dice_under(plan, scheme, "one", lambda one: keep_structures(one, plan))
         return all(
