@@ -97,7 +97,10 @@ def _fixed_losses(
 
 def _affordable_cases(subject: Subject, passes: int) -> int:
     plan, image = subject.segmenter.plan, subject.read(subject.cases[0]).image
-    patches = image.shape[0] * math.prod(Grid.of(image, plan).final) / math.prod(plan.patch_size)
+    grid = Grid.of(image, plan)
+    patches = grid.slices * math.prod(grid.final) / math.prod(plan.patch_size)
+    if plan.spatial_dims == 3:
+        patches *= 2**3  # windows overlap by half
     flops = passes * patches * subject.flops_per_patch / 3  # a forward pass is a third
     return subject.affordable(_BUDGET_FLOPS, flops, len(subject.cases))
 

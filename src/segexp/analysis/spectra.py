@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from segexp.analysis.subject import Subject
-from segexp.data.grid import Grid, as_input, neighbours
+from segexp.data.grid import Grid, as_input, stacks_around
 from segexp.models.anatomy import Layer
 from segexp.volumes.volume import Volume
 
@@ -72,14 +72,18 @@ def describe_maps(maps: Tensor) -> FeatureMaps:
 @torch.no_grad()
 def feature_maps(subject: Subject, image: Volume, index: int) -> dict[Layer, FeatureMaps]:
     segmenter, plan = subject.segmenter, subject.segmenter.plan
-    slices = Grid.of(image, plan).images(image, plan)
-    stack = slices[neighbours(np.array([index]), len(slices), plan.context)].flatten(1, 2)
+    grid = Grid.of(image, plan)
+    centre = np.array([int((index + 0.5) * grid.slices / image.shape[0])])
+    depth = plan.patch[0] + 2 * plan.context  # a 3D patch's slices, or a slice and its neighbours
+    chosen = stacks_around(centre, grid.slices, depth, grid.context_step)
+    stack = grid.images(image, plan)[chosen].flatten(1, 2)
     if segmenter.network.needs_sliding_window():  # it sees only patches, and may take nothing else
-        stack = _central_patch(stack, plan.patch_size)
+        stack = _central_patch(stack, plan.patch[1:])
     found: dict[Layer, FeatureMaps] = {}
 
     def look(layer: Layer, _module: object, _input: object, output: Tensor) -> None:
-        found[layer] = describe_maps(output[0])
+        maps = output[0]
+        found[layer] = describe_maps(maps[:, maps.shape[1] // 2] if maps.ndim == 4 else maps)
 
     with ExitStack() as hooks:
         for layer in subject.layers:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from segexp.data.intensity import describe_outliers
-from segexp.data.planning.components import describe_rule
+from segexp.data.planning.components import Postprocessing
 from segexp.errors import UserError, import_extra
 from segexp.files import replacing
 from segexp.inference.onnx_network import OnnxNetwork
@@ -175,7 +175,7 @@ def _preprocessing(member: Member) -> list[str]:
         grid = f"{plan.spacing_mm:g} mm" if plan.spacing_mm else f"{list(plan.resize or ())} pixels"
         steps.append(f"Resample each slice to {grid}, bilinearly with antialiasing.")
     if plan.slice_spacing_mm:
-        steps.append(f"Resample linearly to slices {plan.slice_spacing_mm:g} mm apart.")
+        steps.append(f"Resample likewise to slices {plan.slice_spacing_mm:g} mm apart.")
     if plan.crop:
         steps.append(f"Crop or zero-pad about the centre to {list(plan.crop)} pixels.")
     if plan.context:
@@ -183,10 +183,17 @@ def _preprocessing(member: Member) -> list[str]:
             f"Stack the channels of slices k-{plan.context} to k+{plan.context}, in that order; "
             "the first and last slice stand in beyond the ends."
         )
+    if plan.context_mm:
+        steps.append(f"Those neighbours lie {plan.context_mm:g} mm apart, to the nearest slice.")
+    if plan.spatial_dims == 3:
+        steps.append("A scan with fewer slices than a window repeats its first and last.")
     if plan.repeat_channels > 1:
         steps.append(f"Repeat the whole stack of channels {plan.repeat_channels} times.")
     if member.network.needs_sliding_window():
-        steps.append(f"Predict in half-overlapping windows of {list(plan.patch_size)} voxels.")
+        steps.append(
+            f"Predict in half-overlapping windows of {plan.patch_text}, each weighted by a "
+            "Gaussian whose sigma is a sixth of its side."
+        )
     return steps
 
 
@@ -208,6 +215,6 @@ def _postprocessing(member: Member) -> list[str]:
         "Take the softmax over axis 1, bring it linearly back to the scan's grid, take the "
         "argmax and look it up in label_ids."
     ]
-    if member.spec.scoring.keeps_largest_component(member.plan):
-        steps.append(describe_rule(member.plan))
+    if rule := Postprocessing.of([member.plan], member.spec.scoring.largest_component).describe():
+        steps.append(rule)
     return steps

@@ -11,7 +11,10 @@ from segexp.specs.network import NetworkSpec
 from segexp.specs.train import OptimSpec, TrainSpec
 
 # The options, and the plan's fields of the same names, that decide what the network is given.
-_GRID = ("spacing_mm", "slice_spacing_mm", "resize", "crop", "context", "repeat_channels")
+_GRID = (
+    *("spacing_mm", "slice_spacing_mm", "resize", "crop"),
+    *("context", "context_mm", "repeat_channels"),
+)
 _WARMUP_STEPS = 50  # the optimiser's state starts empty, so its first steps are its largest
 
 
@@ -41,6 +44,8 @@ def inherited_dataset(spec: TrainSpec, dataset: Dataset) -> Dataset:
         fields |= {"patch_size": trained.patch_size, "whole_slices": trained.whole_slices}
     elif own.spatial_dims != trained.spatial_dims:
         fields["patch_size"] = (*trained.patch_size[:-2], *own.patch_size[-2:])
+    if spec.data.class_share is None and own.spatial_dims != trained.spatial_dims:
+        fields["class_share"] = trained.class_share  # its default depends on the dimension
     # Scans are normalised as they were there, and `predict` accepts those like these.
     fields["intensity"] = tuple(t.model_copy(update={"bulks": o.bulks}) for t, o in pairs)
     plan = own.model_copy(update=fields)

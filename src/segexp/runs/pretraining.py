@@ -134,7 +134,7 @@ class MaskedJob(PretrainingJob):
 
     @cached_property
     def samples(self) -> int:
-        return self.scans.slice_count("train")
+        return self.scans.patches_per_epoch
 
     @property
     def batch_size(self) -> int:

@@ -21,6 +21,7 @@ from segexp.specs.data import DataSpec
 from segexp.volumes.volume import PLANES, Volume
 
 _NO_LABELS = {"labels": {}, "ignored_voxels": 0, "label_digest": "none"}
+_SAMPLING_WITHOUT_LABELS = {"rare_share": 0.0, "class_share": 0.0, "empty_share": None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ def without_labels(dataset: Dataset, more: Mapping[str, tuple[Path, ...]]) -> Da
         replace(dataset.description, notes=(*dataset.description.notes, *notes)),
         surveys,
         recorded_split=Split(dataset.split.name, {"train": trained, "val": [], "test": []}),
-        recorded_plan=dataset.plan.model_copy(update={"rare_share": 0.0}),
+        recorded_plan=dataset.plan.model_copy(update=_SAMPLING_WITHOUT_LABELS),
         labelled=dataset,
     )
 
