@@ -2,6 +2,7 @@
 
 import copy
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
@@ -18,7 +19,8 @@ def folded(network: Network) -> Network:
         # Subclasses may use their layers or weights in ways of their own.
         if type(layers).forward is not nn.Sequential.forward:
             continue
-        for (conv_name, conv), (norm_name, norm) in pairwise(list(layers._modules.items())):
+        parts: list[tuple[str, Any]] = list(layers._modules.items())
+        for (conv_name, conv), (norm_name, norm) in pairwise(parts):
             if (type(conv), type(norm)) in _PAIRS and norm.track_running_stats:
                 layers.set_submodule(conv_name, fuse_conv_bn_eval(conv, norm))
                 layers.set_submodule(norm_name, nn.Identity())

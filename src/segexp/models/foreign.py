@@ -21,7 +21,7 @@ _STRIDES = (1, 2, 4, 8, 16, 32, 64, 128)
 class Foreign(Network):
     """Until `fit_to` is called, batches reach `body` as they are."""
 
-    stride = ()
+    stride: Axes = ()
     classes = 0  # not known yet
     channels_last = False
 

@@ -1,7 +1,7 @@
 """Convolutions, normalisation, pooling and activations, for a level in 2D or 3D."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -27,7 +27,7 @@ ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
 class Level(Geometry):
     """Makes the layers that suit one level of a network."""
 
-    def layer(self, kind: str, *arguments: Any, **options: Any) -> nn.Module:
+    def layer(self, kind: str, *arguments: Any, **options: Any) -> Any:
         """`layer("MaxPool", ...)` is torch's `MaxPool2d(...)` or `MaxPool3d(...)`."""
         return getattr(nn, f"{kind}{self.spatial_dims}d")(*arguments, **options)
 
@@ -38,7 +38,7 @@ class Level(Geometry):
         kernel: int | Axes | None = None,
         stride: int | Axes = 1,
         **options: Any,
-    ) -> nn.Module:
+    ) -> Convolution:
         """With the level's kernel by default. It divides the size by the stride."""
         kernel = self.per_axis(kernel or self.kernel)
         padding = tuple((side - 1) // 2 for side in kernel)
@@ -97,6 +97,11 @@ def channels_last(tensor: Tensor) -> torch.memory_format:
     """The layout in which convolutions are fastest, for maps or kernels with this many axes."""
     formats = {4: torch.channels_last, 5: torch.channels_last_3d}
     return formats.get(tensor.ndim, torch.contiguous_format)
+
+
+def leading(x: Tensor, size: Sequence[int]) -> Tensor:
+    """The first so many voxels along each axis of a feature map."""
+    return x[tuple(slice(side) for side in (None, None, *size))]
 
 
 def pad_channels(x: Tensor, before: int, after: int) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.models.layers import channels_last, convolutions
+from segexp.models.layers import channels_last, convolutions, leading
 from segexp.models.shallow_maps import guarding_shallow_maps
 from segexp.seeds import forked_generators
 from segexp.specs.data import Plan
@@ -116,7 +116,7 @@ class Network(nn.Module):
 def _cropped(logits: Tensor, padded: Axes, size: Sequence[int]) -> Tensor:
     """Without the padding, at whatever resolution the logits have."""
     sides = zip(size, padded, logits.shape[2:], strict=True)
-    return logits[(..., *(slice(side // (whole // own)) for side, whole, own in sides))]
+    return leading(logits, [side // (whole // own) for side, whole, own in sides])
 
 
 def normalises_per_image(network: nn.Module) -> bool:

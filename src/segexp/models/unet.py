@@ -17,7 +17,7 @@ from segexp.models.network import Network, normalises_per_image
 from segexp.models.sampling import UPSAMPLINGS, Upsampling
 from segexp.models.skips import pad_or_cut_channels
 from segexp.specs.data import Plan
-from segexp.specs.geometry import Axes
+from segexp.specs.geometry import Axes, suit
 from segexp.specs.network import NetworkSpec
 
 
@@ -171,7 +171,7 @@ class UNet(Network):
         if needed != (self.in_channels, self.classes):
             raise UserError("These data need UNet(in_channels={}, classes={}).".format(*needed))
         # A checkpoint is built again from its plan, so the two must agree.
-        if not all(level.suits(plan) for level in (self.image, *self.encoder.geometry)):
+        if not suit([self.image, *self.encoder.geometry], plan):
             raise UserError(
                 f"These data need UNet(spatial_dims={plan.spatial_dims}, "
                 f"anisotropy={plan.anisotropy}, patch_size={plan.patch_size})."

@@ -62,7 +62,7 @@ def box_sums(x: Tensor, conv: Convolution) -> Tensor:
     for axis, side in enumerate(conv.kernel_size, start=2):
         first, *rest = (x.narrow(axis, start, x.shape[axis] - side + 1) for start in range(side))
         x = sum(rest, first)
-    return x[(..., *(slice(None, None, step) for step in conv.stride))]
+    return x[tuple(slice(None, None, step) for step in (1, 1, *conv.stride))]
 
 
 class OnceForEqualChannels(nn.Module):

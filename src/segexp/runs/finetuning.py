@@ -6,7 +6,7 @@ from segexp.data.dataset import Dataset
 from segexp.errors import UserError
 from segexp.runs.pretrained import load_pretrained
 from segexp.specs.data import Plan
-from segexp.specs.geometry import Geometry
+from segexp.specs.geometry import Geometry, suit
 from segexp.specs.network import NetworkSpec
 from segexp.specs.train import OptimSpec, TrainSpec
 
@@ -51,7 +51,7 @@ def inherited_dataset(spec: TrainSpec, dataset: Dataset) -> Dataset:
     plan = own.model_copy(update=fields)
     image = Geometry(trained.spatial_dims, trained.anisotropy, trained.patch_size)
     levels = image.levels(source.model.depth + (source.stem.name == "patch"))
-    if not source.model.is_foreign and not all(level.suits(plan) for level in levels):
+    if not source.model.is_foreign and not suit(levels, plan):
         raise UserError(
             f"With this data.patch_size the network would pool along other axes than "
             f"{spec.init.weights} does. Leave it out, or stay near {list(trained.patch_size)}."

@@ -5,8 +5,9 @@ the plane has caught up with them, and an axis that is used up is left alone. 2D
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from segexp.specs.data import Plan
 
@@ -63,13 +64,6 @@ class Geometry:
         """This one, and those below it."""
         return [self, *self.below().levels(count - 1)] if count > 1 else [self]
 
-    def suits(self, plan: Plan) -> bool:
-        """Whether that plan gives this level the same kernel and stride."""
-        if plan.spatial_dims != self.spatial_dims:
-            return False
-        planned = replace(self, anisotropy=plan.anisotropy, patch_size=plan.patch_size)
-        return (planned.kernel, planned.stride) == (self.kernel, self.stride)
-
     @property
     def _spacing(self) -> tuple[float, ...]:
         slices, rows, columns = self.scale
@@ -79,3 +73,13 @@ class Geometry:
     def _size(self) -> list[float]:
         sides = self.patch_size or [math.inf] * self.spatial_dims
         return [side / scale for side, scale in zip(sides, self.scale, strict=True)]
+
+
+def suit(levels: Sequence[Geometry], plan: Plan) -> bool:
+    """Whether that plan gives these levels the same kernels, and the same strides between them."""
+    if plan.spatial_dims != levels[0].spatial_dims:
+        return False
+    grid: dict[str, Any] = {"anisotropy": plan.anisotropy, "patch_size": plan.patch_size}
+    pairs = [(level, replace(level, **grid)) for level in levels]
+    same_kernels = all(own.kernel == planned.kernel for own, planned in pairs)
+    return same_kernels and all(own.stride == planned.stride for own, planned in pairs[:-1])

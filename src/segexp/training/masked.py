@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segexp.models.layers import PLANE
+from segexp.models.layers import PLANE, leading
 from segexp.models.network import Network
 from segexp.seeds import forked_generators
 from segexp.specs.geometry import Geometry
@@ -31,7 +31,7 @@ class MaskedModule(TaskModule):
         size = images.shape[2:]
         blocks = (math.ceil(side / block) for side, block in zip(size, self.block, strict=True))
         chosen = torch.rand(len(images), 1, *blocks, device=images.device) < self.mask.share
-        hidden = F.interpolate(chosen.float(), scale_factor=self.block)[(..., *map(slice, size))]
+        hidden = leading(F.interpolate(chosen.float(), scale_factor=self.block), size)
         return self.network(images * (1 - hidden)).float(), hidden
 
     def batch_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
