@@ -55,22 +55,21 @@ class ResidentWindows:
             canvas = _canvases.get(key := _canvas_key(slices, device))
             self.canvas = _canvases[key] = _canvas(slices, device) if canvas is None else canvas
         self.offsets = [torch.arange(side, device=device) - side // 2 for side in size]
-        self.planes = torch.arange(self.canvas.shape[1], device=device)
+        self.plane_starts = torch.arange(self.canvas.shape[1], device=device)
+        self.plane_starts *= self.canvas.stride(1)
 
     def sent(self, places: np.ndarray) -> Iterable[Tensor]:
         return sent(torch.from_numpy(places), self.canvas.device)
 
     def cut(self, places: Tensor) -> Tensor:
         rows, columns = (
-            (places[:, axis, None] + offsets).clamp(-1, self.canvas.shape[2 + axis] - 1)
-            for axis, offsets in enumerate(self.offsets)
+            (places[:, axis, None] + self.offsets[axis]).clamp(-1, side - 1) % side
+            for axis, side in enumerate(self.canvas.shape[2:])
         )
-        return self.canvas[
-            places[:, 2:, None, None, None],
-            self.planes[:, None, None],
-            rows[:, None, None, :, None],
-            columns[:, None, None, None, :],
-        ]
+        # One flat index, since a GPU would write out each axis's at the windows' full size.
+        planes = places[:, 2:, None] * self.canvas.stride(0) + self.plane_starts
+        pixels = rows[:, :, None] * self.canvas.stride(2) + columns[:, None]
+        return self.canvas.take(planes[..., None, None] + pixels[:, None, None])
 
 
 def windows_of(

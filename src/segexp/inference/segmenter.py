@@ -100,13 +100,12 @@ class Segmenter:
 
     @torch.inference_mode()
     def predict_unfiltered(self, image: Volume, watch: Watcher | None = None) -> np.ndarray:
-        inputs, device = self._inputs(image), self.hardware.device
+        inputs = self._inputs(image)
         grid, count = inputs[0][0], image.shape[0]
         labels = np.empty(image.shape, np.uint8)
         # A few slices at a time, so that a whole volume of probabilities is never held.
         pixels = max(math.prod(grid.final), math.prod(grid.native) // 4)
-        pixels *= max((len(self.plan.classes) + 1) // MANY_CLASSES, 1)
-        chunk = max(_PIXELS_PER_PASS["cuda" if device.type == "cuda" else "cpu"] // pixels, 1)
+        chunk = max(self._pixels_per_pass // pixels, 1)
         parts = [slice(start, min(start + chunk, count)) for start in range(0, count, chunk)]
         streams = [self._stream(index, *own, parts) for index, own in enumerate(inputs)]
         for part in parts:
@@ -124,6 +123,11 @@ class Segmenter:
 
     def label_ids(self, indices: np.ndarray) -> np.ndarray:
         return LabelScheme.of(self.plan).ids(indices)
+
+    @property
+    def _pixels_per_pass(self) -> int:
+        most = _PIXELS_PER_PASS["cuda" if self.hardware.device.type == "cuda" else "cpu"]
+        return most // max((len(self.plan.classes) + 1) // MANY_CLASSES, 1)
 
     def _inputs(self, image: Volume) -> list[tuple[Grid, Tensor]]:
         """Each member's slices. Plans follow from training labels, so folds' may differ."""
@@ -143,9 +147,8 @@ class Segmenter:
         plan, vote = self.members[member_index].plan, partial(self._vote, member_index)
         places, depth = places_among(grid.slices, parts[-1].stop), plan.patch[0]
         if plan.spatial_dims == 2:
-            stacks = neighbours(
-                np.arange(grid.slices), grid.slices, plan.context, grid.context_step
-            )
+            every = np.arange(grid.slices)
+            stacks = neighbours(every, grid.slices, plan.context, grid.context_step)
             batches = torch.from_numpy(stacks).split(parts[0].stop)
             stretches = (vote(slices[batch]) for batch in batches)
         else:
@@ -166,17 +169,17 @@ class Segmenter:
             return class_softmax(logits)
 
         def flipped(axes: list[int]) -> Tensor:
-            vote = sliding_window(softmax, stacks.flip(axes) if axes else stacks, tile)
+            images = stacks.flip(axes) if axes else stacks
+            vote = sliding_window(softmax, images, tile, self._pixels_per_pass)
             return vote.flip(axes) if axes else vote
 
         return _mean(map(flipped, self.flips))
 
 
 def _mean(votes: Iterator[Tensor]) -> Tensor:
-    """In the first one's memory."""
     total, count = next(votes), 1
     for vote in votes:
-        total, count = total.add_(vote), count + 1
+        total, count = total + vote, count + 1
     return total.div_(count) if count > 1 else total
 
 
