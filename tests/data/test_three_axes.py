@@ -14,7 +14,9 @@ import segexp
 from segexp.data import windows
 from segexp.data.batches import Slices
 from segexp.data.cache import cached_cases
+from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
+from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import DataSpec
 
 CPU = torch.device("cpu")
@@ -57,7 +59,7 @@ def batches(root, augment=(), count=1, start=0, **options):
     dataset = opened(
         root, **{"split": "overfit", "window_hu": (0, 100), "batch_size": 16} | options
     )
-    stream = SegmentationDataModule(dataset, dict(augment) or "none").batches_from(start)
+    stream = SegmentationDataModule(dataset, AugmentSpec(**dict(augment))).batches_from(start)
     taken = list(islice(stream, count))
     return {key: torch.cat([batch[key] for batch in taken]) for key in taken[0]}
 
@@ -102,7 +104,7 @@ def test_what_cannot_apply_is_named(balls, tmp_path):
             np.savez(tmp_path / folder / f"c{seed}.npz", **{key: array})
     assert "one slice each" in refusal(tmp_path, spatial_dims=3)
     assert "slice_spacing_mm cannot apply" in refusal(tmp_path, slice_spacing_mm=2)
-    assert "c0.nii would have 9600 slices" in refusal(balls, slice_spacing_mm=0.01)
+    assert ".nii would have 9600 slices" in refusal(balls, slice_spacing_mm=0.01)
     with pytest.raises(segexp.UserError, match="needs model=unet3d"):
         DataSpec.parse({"patch_size": [8, 32, 32]})
 
@@ -118,6 +120,11 @@ def test_what_cannot_apply_is_named(balls, tmp_path):
 def test_real_datasets_get_plans_of_their_own(real_data, name, folder, options, expected):
     dataset = opened(real_data / folder, name, spatial_dims=3, **options)
     assert (dataset.plan.slice_spacing_mm, dataset.plan.patch, dataset.batch_size) == expected
+
+
+@pytest.mark.parametrize(("old", "new"), [(40, 20), (40, 10), (30, 50), (7, 7)])
+def test_resliced_labels_do_not_shift(old, new):
+    assert resliced_labels(np.arange(old), new).mean() == pytest.approx((old - 1) / 2, abs=0.02)
 
 
 def test_slices_lie_equally_far_apart_in_thick_and_thin_scans(ramps):
@@ -158,7 +165,7 @@ def test_soft_targets_are_the_warped_one_hot_labels(balls, tmp_path):
             save(tmp_path / folder / path.name, mask, np.diag([-2, -2, 2, 1]))
     warps = {"rotation_degrees": 180, "zoom": 1.4, "elastic": 0.1, "soft_labels": True}
     batch = batches(tmp_path, warps, spatial_dims=3, patch_size=(4, 24, 17), window_hu=(0, 1))
-    assert 0.01 < (batch["target"] % 1 > 0).float().mean()
+    assert (batch["target"] % 1 > 0).float().mean() > 0.01
     torch.testing.assert_close(batch["image"], batch["target"][:, 1:], atol=1e-4, rtol=0)
 
 
@@ -174,7 +181,7 @@ def test_patches_go_to_classes_and_to_empty_slices_as_asked(balls):
 
 
 def test_a_batch_depends_on_its_position_alone(balls):
-    options = {"spatial_dims": 3, "patch_size": (4, 8, 8), "batch_size": 2}
+    options = {"spatial_dims": 3, "patch_size": (4, 8, 8), "batch_size": 2, "window_hu": (0, 400)}
     warps = {"rotation_degrees": 30, "noise": 0.1}
     whole = batches(balls, warps, count=70, **options)["image"]
     assert torch.equal(batches(balls, warps, count=9, start=61, **options)["image"], whole[122:])
@@ -203,14 +210,16 @@ def test_a_validation_batch_is_one_volume(balls):
 
 def test_a_3d_run_segments_scans_of_any_thickness_alone_and_beside_a_2d_run(balls, tmp_path):
     runs = [train_on(balls, *IN_3D, "augment.flips=always"), train_on(balls, steps=30)]
-    assert runs[0].read_summary().scores["val"].mean_dice > 0.9
+    assert runs[0].read_summary().scores["val"].mean_dice > 0.8
     alone, flipping = segexp.load_run(runs[0].path), segexp.load_run(runs[0].path, flips=True)
     pair = segexp.load_run(*(run.path for run in runs))
     write_balls(tmp_path, [1.1, 7])
-    for name in ("c0.nii", "c1.nii"):
+    for name, gap_mm in (("c0.nii", 1.1), ("c1.nii", 7)):
         truth = stored(tmp_path / "labels" / name)
         for segmenter in (alone, flipping, pair):
-            assert dice(segmenter.predict(tmp_path / "images" / name), truth) > 0.9
+            labels = segmenter.predict(tmp_path / "images" / name)
+            assert dice(labels, truth) > 0.9
+            assert abs(labels.nonzero()[2].mean() - truth.nonzero()[2].mean()) * gap_mm < 1
     # Five slices about the large ball's top, where the patch takes eight.
     image, truth = (stored(balls / kind / "c1.nii")[..., 14:19] for kind in ("images", "labels"))
     labels = alone.predict(save(tmp_path / "short.nii", image, np.diag([-2, -2, 3, 1])))

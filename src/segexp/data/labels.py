@@ -150,7 +150,8 @@ def places_among(old: int, new: int) -> np.ndarray:
 
 def resliced_labels(labels: np.ndarray, count: int) -> np.ndarray:
     """With so many slices, each the nearest old one, which interpolation gives the most weight."""
-    return labels[places_among(len(labels), count).round().astype(int)]
+    ties = 1e-6 * (-1) ** np.arange(count)  # go up and down by turns, or the labels would shift
+    return labels[(places_among(len(labels), count) + ties).round().astype(int)]
 
 
 def _resized(labels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
