@@ -70,6 +70,7 @@ def test_masked_pretraining_restores_cubes_and_starts_a_run(choices):
     (folder,) = map(RunFolder, Path("outputs").glob("pretrain/*/seed*"))
     errors = read_table(folder.history)["val_error"].dropna()
     assert errors.iloc[-1] < 0.8 * errors.iloc[0]
+    assert errors.max() < 1.1 * errors.iloc[0]  # stale batch statistics would give many times that
     assert (folder.figures / "restored.png").exists()
     start = ("init=pretrained", f"init.weights={folder.path}")
     encoder = prepare(configure(*choices, *start)).build_network().encoder

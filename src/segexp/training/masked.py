@@ -1,11 +1,13 @@
 """The LightningModule that learns to restore hidden squares or cubes of a scan."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from segexp.models.layers import PLANE, leading
 from segexp.models.network import Network
@@ -43,13 +45,29 @@ class MaskedModule(TaskModule):
 
     def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int = 0) -> None:
         images = batch["image"]
-        with forked_generators(batch_idx, self.device):  # the same blocks at every epoch
+        same_blocks = forked_generators(batch_idx, self.device)  # at every epoch
+        with same_blocks, _recounting_statistics(self.network, batch_idx):
             restored, hidden = self(images)
         scores = {
             "val/error": _error(images, restored, hidden),
             "val/constant": (restored.std() < 1e-6).float(),
         }
         self.log_dict(scores, batch_size=len(images), sync_dist=True)
+
+
+@contextmanager
+def _recounting_statistics(network: nn.Module, batch_idx: int) -> Iterator[None]:
+    """Batch norms use this batch's statistics, and keep their mean over the batches so far.
+
+    Early in training their running ones lag far behind the weights, which would spoil both the
+    error and the encoder that is kept. These patches are from training scans, so nothing leaks.
+    """
+    momenta = {norm: norm.momentum for norm in network.modules() if isinstance(norm, _BatchNorm)}
+    for norm in momenta:
+        norm.train().momentum = 1 / (batch_idx + 1)
+    yield
+    for norm, momentum in momenta.items():
+        norm.eval().momentum = momentum
 
 
 def _error(images: Tensor, restored: Tensor, hidden: Tensor) -> Tensor:
