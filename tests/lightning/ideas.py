@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from segexp.models.sampling import Downsampling, MaxPool
+from segexp.models.sampling import Downsampling, MaxPool, Upsampling
 
 
 class Plain(nn.Module):
@@ -168,6 +168,11 @@ class EveryOther(Downsampling):
 
     def forward(self, x):
         return x[(..., *self.steps)]
+
+
+class AllAxes(Upsampling):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(nn.ConvTranspose3d(in_channels, out_channels, 2, stride=2))
 
 
 class OwnLevel(MaxPool):

@@ -86,11 +86,12 @@ def test_a_parts_own_defaults_stand():
     [
         ("block=ideas:Excited", "ideas:Excited has a Conv2d, so it cannot work in 3D"),
         ("downsampling=ideas:OwnLevel", "has a MaxPool2d"),
+        ("upsampling=ideas:AllAxes", "Give it an argument `stride`"),
         ("model=ideas:Plain", "ideas:Plain has a Conv2d"),
         ("model=resnet50_unet", "a 2D encoder"),
     ],
 )
-def test_what_is_2d_only_says_so(choice, message):
+def test_what_cannot_work_says_why(choice, message):
     with pytest.raises(UserError, match=message):
         network_of(choice)
 

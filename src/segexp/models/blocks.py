@@ -7,7 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from segexp.errors import UserError
 from segexp.models.layers import PLANE, Level, refuse_2d_layers
+from segexp.models.sampling import Downsampling, Upsampling
 from segexp.models.skips import SKIPS, NoSkip, Skip
 from segexp.plugins import construct, find_class, parameters_of
 from segexp.specs.base import Part
@@ -37,6 +39,12 @@ def _built(part: Part, make: partial[nn.Module], level: Level, stride: int | Axe
     module = construct(part.name, make, **told | part.options)
     if level.spatial_dims == 3 and not told.keys() & {"level", "spatial_dims"}:
         refuse_2d_layers(part.name, module, "`level` or `spatial_dims`")
+    always_by_two = not told.keys() & {"level", "stride"}
+    if isinstance(module, Downsampling | Upsampling) and always_by_two and 1 in level.stride:
+        raise UserError(
+            f"For these scans, {part.name} must scale the axes by {level.stride} at one level. "
+            "Give it an argument `stride`, which says so for each."
+        )
     return module
 
 
