@@ -1,6 +1,7 @@
 """The plan, the patches and the way back, where the slices are an axis like the others."""
 
 import gc
+import math
 from itertools import islice
 
 import nibabel as nib
@@ -16,8 +17,12 @@ from segexp.data.batches import Slices
 from segexp.data.cache import cached_cases
 from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
+from segexp.hardware import Hardware
+from segexp.inference.segmenter import Member, Segmenter
+from segexp.models.network import Network
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import DataSpec
+from segexp.specs.train import ScoringSpec, TrainSpec
 
 CPU = torch.device("cpu")
 IN_3D = ("model=unet3d", "data.patch_size=[8,32,32]", "data.batch_size=2")
@@ -51,7 +56,7 @@ def balls(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ramps(tmp_path_factory):
-    return write_balls(tmp_path_factory.mktemp("ramps"), [1, 2, 2, 3, 6], ramp=True)
+    return write_balls(tmp_path_factory.mktemp("ramps"), [1, 1.5, 2, 3, 6], ramp=True)
 
 
 def batches(root, augment=(), count=1, start=0, **options):
@@ -214,13 +219,33 @@ def test_a_3d_run_segments_scans_of_any_thickness_alone_and_beside_a_2d_run(ball
     alone, flipping = segexp.load_run(runs[0].path), segexp.load_run(runs[0].path, flips=True)
     pair = segexp.load_run(*(run.path for run in runs))
     write_balls(tmp_path, [1.1, 7])
-    for name, gap_mm in (("c0.nii", 1.1), ("c1.nii", 7)):
+    for name in ("c0.nii", "c1.nii"):
         truth = stored(tmp_path / "labels" / name)
         for segmenter in (alone, flipping, pair):
-            labels = segmenter.predict(tmp_path / "images" / name)
-            assert dice(labels, truth) > 0.9
-            assert abs(labels.nonzero()[2].mean() - truth.nonzero()[2].mean()) * gap_mm < 1
-    # Five slices about the large ball's top, where the patch takes eight.
-    image, truth = (stored(balls / kind / "c1.nii")[..., 14:19] for kind in ("images", "labels"))
-    labels = alone.predict(save(tmp_path / "short.nii", image, np.diag([-2, -2, 3, 1])))
-    assert labels.any((0, 1)).tolist() == truth.any((0, 1)).tolist() != [True] * 5
+            assert dice(segmenter.predict(tmp_path / "images" / name), truth) > 0.9
+
+
+class Echo(Network):
+    """Gives each voxel's value as the probability of the first class."""
+
+    def needs_sliding_window(self):
+        return True
+
+    def forward(self, images):
+        return torch.cat([1 - images, images, 0 * images], dim=1).log()
+
+
+@pytest.mark.parametrize("gap_mm", [1.2, 3, 8])
+@pytest.mark.parametrize("patch_size", [(16, 16), (6, 16, 48), (41, 24, 16)])  # of 32 slices
+def test_probabilities_come_back_to_the_slices_that_they_belong_to(
+    ramps, tmp_path, gap_mm, patch_size
+):
+    grid = {"spatial_dims": len(patch_size), "patch_size": patch_size, "slice_spacing_mm": 3}
+    member = Member(Echo(), opened(ramps, window_hu=(0, 100), **grid).plan, TrainSpec())
+    segmenter = Segmenter([member, member], Hardware(CPU, bf16=False), ScoringSpec(), False)
+    (image,) = segmenter.read([write_balls(tmp_path, [gap_mm], ramp=True) / "images" / "c0.nii"])
+    found = torch.full(image.shape, torch.nan)
+    segmenter.predict_volume(image, lambda part, chunk: found[part].copy_(100 * chunk[:, 1]))
+    inner = slice(math.ceil(6 / gap_mm), -math.ceil(6 / gap_mm))  # the ends are held, not sloped
+    assert not found.isnan().any()
+    np.testing.assert_allclose(found[inner], image.array[0, inner], atol=0.1)

@@ -42,6 +42,15 @@ def test_two_ranks_train_like_one_and_a_failed_job_spares_the_others(
     assert one["dice"].to_list() == pytest.approx(two["dice"].to_list(), abs=1e-3)
 
 
+def test_two_ranks_train_a_3d_network_like_one(quick, weights):
+    run = (*quick, *GRADIENT, "model=unet3d")
+    two = segexp.fit(*run, "trainer=ddp", "trainer.devices=2", "output_dir=two")
+    one, untrained = segexp.fit(*run), segexp.fit(*run, "optim.lr=1e-30")
+    assert torch.dist(weights(two), weights(one)) < 1e-4 * torch.dist(
+        weights(one), weights(untrained)
+    )
+
+
 def slurm_rank(monkeypatch, trainer, **variables):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))

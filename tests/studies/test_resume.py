@@ -128,6 +128,21 @@ def test_a_full_disk_and_a_damaged_checkpoint_are_named_and_nothing_is_lost(
     assert_same_run(job.folder, undisturbed, weights)
 
 
+def test_a_3d_run_that_crashed_ends_bit_identical(restless, weights):
+    options = (*restless, "model=unet3d", "augment.slice_zoom=1.2", "trainer.max_steps=6")
+    job = prepare(configure(*options))
+
+    def crash(step, *_):
+        if step >= 3:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        run(job, crash)
+    assert 0 < steps_saved(job.folder) < 6
+    run(job)
+    assert_same_run(job.folder, segexp.fit(*options, "output_dir=undisturbed"), weights)
+
+
 def is_alive(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
