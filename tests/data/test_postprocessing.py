@@ -71,7 +71,7 @@ def patient(seed):
 
 def test_only_a_class_that_is_common_and_in_one_piece_loses_its_strays(tmp_path):
     root = write_cases(tmp_path, map(patient, range(25)))
-    assert opened(root).plan.compact_classes == (1,)
+    assert "components of class_1:" in Postprocessing.of([opened(root).plan], None).describe()
     assert opened(root, train_patients=9).plan.compact_classes == ()
 
 
@@ -94,7 +94,7 @@ def test_a_run_drops_strays_says_so_and_can_keep_them(tmp_path, monkeypatch):
     root = write_cases(tmp_path / "data", map(body, range(15)))
     run = train_on(root, steps=2)
     summary, segmenter = run.read_summary(), segexp.load_run(run.path)
-    assert "component of class_1 " in summary.postprocessing
+    assert "components of every class:" in summary.postprocessing
     assert "unfiltered" in summary.scores["val"].protocols
     scan = save(tmp_path / "new.nii", body(20)[0])
     assert segmenter.predict(scan).sum() == 600
@@ -119,7 +119,7 @@ def test_a_ceiling_counts_the_slices_that_resampling_loses(tmp_path):
 
 def test_real_organs_are_compact_but_for_the_aorta_whose_arch_is_out_of_view(real_data):
     plan = opened(real_data / "synapse-256", "synapse").plan
-    assert [name for i, name in plan.classes.items() if i not in plan.compact_classes] == ["aorta"]
+    assert "of every class but aorta:" in Postprocessing.of([plan], None).describe()
 
 
 def test_real_lungs_keep_their_pieces(real_data):

@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from data.awkward_scans import body, write_cases
 
 from segexp.__main__ import VERBS, main
 from segexp.cli.verb import parse_options
@@ -16,7 +17,7 @@ from segexp.records.folders import RunFolder, run_folders
 
 TOP = Path(__file__).parents[2]
 PAGES = [TOP / "README.md", *sorted((TOP / "docs").glob("*.md"))]
-EXTENDING = TOP / "docs/extending.md"
+EXTENDING, TUTORIAL = TOP / "docs/extending.md", TOP / "docs/tutorial.md"
 # Each verb's first step after its arguments have been validated.
 FIRST_STEPS = (
     "segexp.cli.training.train_one",
@@ -110,6 +111,19 @@ def test_the_readmes_first_example_gives_a_verdict(tiny):
     write_files_of(readme)
     first = shlex.split(commands(blocks(readme, "sh")[0])[0], comments=True)
     assert "Against block=plain" in python("-m", "segexp", *first, *tiny, "trainer.max_steps=2")
+
+
+def test_the_tutorial_leads_from_a_folder_to_a_paper():
+    write_files_of(TUTORIAL)
+    write_cases(Path("DATA"), (body(seed, shape=(32, 32, 2)) for seed in range(10)))
+    small = ("trainer.max_steps=2", "model.channels=4", "model.depth=2", "logger=none")
+    for command in (one for block in blocks(TUTORIAL, "sh") for one in commands(block)):
+        arguments = shlex.split(re.sub(r"trainer.max_steps=\d+|(?<=seed=0,1),2", "", command))
+        python("-P", "-m", "segexp", *arguments, *small * (arguments[0] == "train"))
+    assert "Ours" in Path("results/paper/table.tex").read_text()
+    for name in re.findall(r"\\input{(.*)}", blocks(TUTORIAL, "latex")[0]):
+        assert Path("results", f"{name}.tex").is_file()
+    assert len(list(Path("predictions").glob("*.nii.gz"))) == 10
 
 
 def test_a_stranger_can_compare_four_ideas_with_the_baseline(small_acdc):

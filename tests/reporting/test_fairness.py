@@ -16,7 +16,9 @@ from segexp.reporting.sections.caveats import caveats
 from segexp.reporting.study import load_study
 from segexp.reporting.verdicts.datasets import across_datasets, overall
 from segexp.reporting.verdicts.rates import tuning_command
+from segexp.reporting.verdicts.recipe import _AUGMENTATIONS
 from segexp.reporting.verdicts.seeds import seeds_wanted
+from segexp.specs.augment import AugmentSpec
 from segexp.specs.report import ReportSpec
 
 
@@ -210,6 +212,18 @@ def test_a_rule_that_the_folds_chose_differently_is_said_to_be_one_folds(study):
     last = examined(study).scores.scored("b")[-1].folder.summary
     last.write_text(last.read_text().replace("Keep the largest component.", ""))
     assert "(in the first fold; each chooses its own) for" in methods([examined(study)])
+
+
+def test_every_augmentation_has_words_for_the_methods():
+    assert set(_AUGMENTATIONS) == set(AugmentSpec.model_fields) - {"name", "options"}
+
+
+def test_a_3d_run_is_not_said_to_train_on_slices(study):
+    study.sweep({"a": Variant(), "b": Variant()}, seeds=2)
+    config = examined(study).recipe.runs["b"].folder.config
+    config.write_text(config.read_text().replace('"spatial_dims": 2', '"spatial_dims": 3'))
+    recipe = examined(study).recipe
+    assert "a 3D U-Net" in recipe.stated("Network") and recipe.budget.endswith("samples")
 
 
 def test_the_recipe_comes_from_the_runs(study):

@@ -14,7 +14,7 @@ from segexp.errors import UserError
 from segexp.plugins import is_plugin
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.base import AxisValue, Part, Share, Spec, Text, built_in_or_plugin
-from segexp.specs.data import DataSpec, Plan
+from segexp.specs.data import DataSpec
 from segexp.specs.logger import LoggerSpec
 from segexp.specs.network import NetworkSpec
 
@@ -119,9 +119,6 @@ class ScoringSpec(Spec):
     """Average the predictions for mirrored inputs."""
     protocols: tuple[ScoringProtocol, ...] = ()
     """Also score as pooled, slicewise, transunet, grid, unfiltered, largest, largest_slicewise."""
-
-    def keeps_largest_component(self, plan: Plan) -> bool:
-        return plan.filters_components if self.largest_component is None else self.largest_component
 
 
 class JobSpec(NetworkSpec):

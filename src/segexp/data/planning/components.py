@@ -42,16 +42,14 @@ class Postprocessing:
             return f"Keep the foreground's 6-connected 3D component {chosen}."
         if not self.compact_classes:
             return ""
-        names = ", ".join(self.plan.classes[label] for label in self.compact_classes)
+        names = [self.plan.classes[label] for label in self.compact_classes]
+        if len(others := [n for n in self.plan.class_names if n not in names]) < len(names):
+            names = [f"every class but {', '.join(others)}" if others else "every class"]
         return (
-            f"Give the surrounding label to each 26-connected 3D component of {names} that has "
-            f"under {_SIZEABLE:.0%} of the voxels of its class's largest, or whose bounding box "
-            f"misses that one's, grown by {_NEAR:.0%} on every side."
+            f"Give the surrounding label to the stray 26-connected components of {', '.join(names)}"
+            f": those under {_SIZEABLE:.0%} of their class's largest, or outside its bounding box "
+            f"grown by {_NEAR:.0%} a side."
         )
-
-
-def describe_rule(plan: Plan) -> str:
-    return Postprocessing(plan, True, ()).describe()
 
 
 def keep_structures(labels: np.ndarray, plan: Plan) -> np.ndarray:
@@ -89,11 +87,10 @@ def drop_strays(labels: np.ndarray, indices: Collection[int]) -> np.ndarray:
     for numbers, one_slice in zip(components, inside, strict=True):
         classes[numbers] = one_slice
     is_stray = _small_or_far(components, classes) & np.isin(classes, list(indices))
-    strays = np.flatnonzero(np.stack([is_stray.take(numbers) for numbers in components]))
-    around = _commonest_neighbours(components, strays, classes, is_stray)
-    inside.flat[strays] = around[components.flat[strays]]
+    classes[is_stray] = _commonest_neighbours(components, classes, is_stray)[is_stray]
     cleaned = labels.copy()
-    cleaned[box] = inside[1:-1, 1:-1, 1:-1]
+    for one_slice, numbers in zip(cleaned[box], components[1:-1, 1:-1, 1:-1], strict=True):
+        one_slice[:] = classes.take(numbers)
     return cleaned
 
 
@@ -110,19 +107,20 @@ def _small_or_far(components: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _commonest_neighbours(
-    components: np.ndarray, strays: np.ndarray, classes: np.ndarray, is_stray: np.ndarray
+    components: np.ndarray, classes: np.ndarray, is_stray: np.ndarray
 ) -> np.ndarray:
     """For each stray component, the class that most of its faces touch, other strays apart."""
-    flat, pairs = components.ravel(), []
-    for step in flat_steps(components):
-        for neighbours in (flat[strays - step], flat[strays + step]):
+    flat, steps, pairs = components.ravel(), flat_steps(components), []
+    for index, numbers in enumerate(components):  # all at once would take 30 bytes a voxel
+        strays = np.flatnonzero(is_stray.take(numbers)) + index * numbers.size
+        for neighbours in (flat[strays + side * step] for step in steps for side in (-1, 1)):
             stays = ~is_stray[neighbours]
             pairs.append(flat[strays[stays]].astype(np.int64) * 256 + classes[neighbours[stays]])
     found, faces = np.unique(np.concatenate(pairs), return_counts=True)
-    numbers, labels = np.divmod(found[np.argsort(-faces, kind="stable")], 256)
-    numbers, commonest = np.unique(numbers, return_index=True)
+    owners, labels = np.divmod(found[np.argsort(-faces, kind="stable")], 256)
+    owners, commonest = np.unique(owners, return_index=True)
     around = np.zeros_like(classes)
-    around[numbers] = labels[commonest]
+    around[owners] = labels[commonest]
     return around
 
 

@@ -35,6 +35,7 @@ _AUGMENTATIONS = {
     "rotation_degrees": "rotation (up to {:g} degrees)",
     "turn_or_rotate": "of these either turns with mirroring (50%) or rotation (25%)",
     "zoom": "zoom (up to a factor of {:g})",
+    "slice_zoom": "zoom across slices (up to a factor of {:g})",
     "stretch": "stretch ({:g})",
     "elastic": "elastic deformation ({:g})",
     "gamma": "gamma ({:g})",
@@ -70,7 +71,9 @@ class Recipe:
         runs = self._scores.trained
         finished = runs[runs["status"] == "finished"]  # failed runs stop early
         runs = runs if finished.empty else finished
-        return f"{span(runs['steps'], 'step')} of {span(runs['batch_size'], 'slice')}"
+        is_2d = not any("3D" in wording for wording in self.groups("Network"))
+        batch = span(runs["batch_size"], "slice" if is_2d else "sample")
+        return f"{span(runs['steps'], 'step')} of {batch}"
 
     @property
     def may_postprocess(self) -> bool:
@@ -131,7 +134,7 @@ def _from_config(config: Config) -> dict[str, str]:
 
 def _network(model: Config, dims: int) -> str:
     if model["architecture"] != "unet":
-        return _part({**model, "name": model["architecture"]}, _NETWORKS)
+        return _part({**model, "name": model["architecture"]}, _NETWORKS) + " in 3D" * (dims == 3)
     if model["encoder"]:
         return f"a {dims}D U-Net with a {model['encoder']} encoder"
     norm = "no" if model["norm"] == "none" else model["norm"]
