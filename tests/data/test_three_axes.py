@@ -12,6 +12,7 @@ from data.awkward_scans import dice, train_on
 from data.generated_scans import opened, refusal, save
 
 import segexp
+from segexp.cli.compose import configure
 from segexp.data import windows
 from segexp.data.batches import Slices
 from segexp.data.cache import cached_cases
@@ -19,7 +20,9 @@ from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
 from segexp.inference.segmenter import Member, Segmenter
+from segexp.models.build import training_flops_per_slice
 from segexp.models.network import Network
+from segexp.runs.job import Job
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import DataSpec
 from segexp.specs.train import ScoringSpec, TrainSpec
@@ -82,6 +85,26 @@ def test_the_plan_follows_the_slices(tmp_path, gaps_mm, field_mm, expected):
     plan = opened(root, spatial_dims=3, context=1, spacing_mm=2).plan
     assert (plan.slice_spacing_mm, plan.anisotropy, plan.patch_size) == expected
     assert (plan.context, opened(root).plan.slice_spacing_mm) == (0, None)
+
+
+def test_without_a_spacing_the_structures_tell_how_thick_the_slices_are(tmp_path):
+    for path in write_balls(tmp_path / "scans", [8] * 5).glob("*/*"):
+        (tmp_path / "arrays" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        name = tmp_path / "arrays" / path.parent.name / path.stem
+        np.savez(name, **{path.parent.name[:-1]: stored(path).T[:7]})
+    plan = opened(tmp_path / "arrays", spatial_dims=3).plan
+    assert (plan.slice_spacing_mm, plan.anisotropy, plan.patch[0]) == (None, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("anisotropy", "depth"), [(1, 32), (1.7, 32), (2.5, 32), (7, 8), (10, 24), (1, 8), (1, 4)]
+)
+def test_the_default_budget_is_about_a_tenth_of_a_pflop(balls, anisotropy, depth):
+    grid = {"anisotropy": anisotropy, "patch_size": (depth, 96, 96)}
+    dataset = opened(balls)
+    job = Job(configure("model=unet3d"), dataset.planned_as(dataset.plan.model_copy(update=grid)))
+    flops = training_flops_per_slice(job.build_network(), job.dataset.plan)
+    assert 0.05 < job.steps * job.samples_per_step * flops / 1e15 <= 0.1
 
 
 def test_a_structure_one_slice_thin_keeps_its_slices(tmp_path):

@@ -150,7 +150,7 @@ class Segmenter:
             every = np.arange(grid.slices)
             stacks = neighbours(every, grid.slices, plan.context, grid.context_step)
             batches = torch.from_numpy(stacks).split(parts[0].stop)
-            stretches = (vote(slices[batch]) for batch in batches)
+            stretches: Iterator[Tensor] = (vote(slices[batch]) for batch in batches)
         else:
             if grid.slices < depth:
                 slices = slices[stacks_around(np.array([grid.slices // 2]), grid.slices, depth)[0]]

@@ -135,7 +135,7 @@ class Plan(Spec):
     slice_axis: SliceAxis
     spacing_mm: float | None  # None keeps each scan's own pixels
     slice_spacing_mm: float | None = None  # None keeps each scan's own slices
-    anisotropy: float = 1.0  # the slice gap over the pixel size on this grid; 1 if unknown
+    anisotropy: float = 1.0  # in 3D, the slice gap over the pixel size on this grid
     resize: Size | None = None
     crop: Size | None = None
     patch_size: PatchSize  # the network's input: (rows, columns), or (slices, rows, columns)

@@ -66,10 +66,13 @@ class _Resampling:
                     scales[:, axis] = cases.spacings_mm[:, axis] / mm
         return scales
 
-    def anisotropy(self, cases: Measures) -> float:
-        if cases.spacings_mm is None:
-            return 1.0
-        spacings_mm = cases.spacings_mm / self.scales(cases)
+    def anisotropy(self, everyone: Measures, trained: Measures) -> float:
+        """Without a spacing, structures are taken to be about as long as they are wide."""
+        if everyone.spacings_mm is None:
+            extents = trained.extents * self.scales(trained)
+            extents = extents[extents[:, 0] > 0]
+            return max(round(np.median(extents[:, 1:].min(axis=1) / extents[:, 0])), 1)
+        spacings_mm = everyone.spacings_mm / self.scales(everyone)
         return _rounded(np.median(spacings_mm[:, 0] / spacings_mm[:, 1:].mean(axis=1)))
 
 
@@ -81,7 +84,8 @@ def candidate_grids(
         for gap_mm in _slice_spacings_mm(spec, everyone, in_plane.spacing_mm):
             grid = replace(in_plane, slice_spacing_mm=gap_mm)
             patch_size = _patch(spec, grid, everyone, trained)
-            yield vars(grid) | {"patch_size": patch_size, "anisotropy": grid.anisotropy(everyone)}
+            anisotropy = grid.anisotropy(everyone, trained) if spec.spatial_dims == 3 else 1
+            yield vars(grid) | {"patch_size": patch_size, "anisotropy": anisotropy}
 
 
 def _in_plane(spec: DataSpec, everyone: Measures, trained: Measures) -> Iterator[_Resampling]:

@@ -91,8 +91,9 @@ def default_steps(plan: Plan, description: Description) -> int:
     """The dataset's own budget. In 3D, steps that cost more than usual are fewer."""
     if plan.spatial_dims == 2:
         return description.default_steps
-    # Thick slices are pooled a level or two later, and each doubles what a voxel costs.
-    cost = 1 if plan.anisotropy < 2 else 2 if plan.anisotropy < 4 else 4
+    # Slices that are thick or few are pooled less, which doubles or quadruples a voxel's cost.
+    flatness = max(plan.anisotropy, 16 / plan.patch[0])
+    cost = 1 if flatness < 2 else 2 if flatness < 4 else 4
     voxels = cost * default_batch_size(plan) * math.prod(plan.patch)
     return math.ceil(description.default_steps * min(_VOXELS_PER_USUAL_STEP / voxels, 1))
 
