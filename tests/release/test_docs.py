@@ -119,7 +119,10 @@ def test_the_tutorial_leads_from_a_folder_to_a_paper():
     small = ("trainer.max_steps=2", "model.channels=4", "model.depth=2", "logger=none")
     for command in (one for block in blocks(TUTORIAL, "sh") for one in commands(block)):
         arguments = shlex.split(re.sub(r"trainer.max_steps=\d+|(?<=seed=0,1),2", "", command))
-        python("-P", "-m", "segexp", *arguments, *small * (arguments[0] == "train"))
+        if arguments[0] in ("check", "report"):
+            assert main(arguments) == 0
+        elif "--dry-run" not in arguments:  # these import the tutorial's module
+            python("-P", "-m", "segexp", *arguments, *small * (arguments[0] == "train"))
     assert "Ours" in Path("results/paper/table.tex").read_text()
     for name in re.findall(r"\\input{(.*)}", blocks(TUTORIAL, "latex")[0]):
         assert Path("results", f"{name}.tex").is_file()
