@@ -146,7 +146,9 @@ def test_a_stranger_can_compare_four_ideas_with_the_baseline(small_acdc):
     assert "deep_supervision" in Path("outputs/ideas/report/report.html").read_text()
 
 
-@pytest.mark.parametrize("command", commands(blocks(EXTENDING, "sh")[2]))
+@pytest.mark.parametrize(
+    "command", commands(next(block for block in blocks(EXTENDING, "sh") if "RMSprop" in block))
+)
 def test_libraries_parts_work_as_shown(command, tiny):
     assert main([*shlex.split(command), *tiny, "trainer.max_steps=2"]) == 0
 
