@@ -181,4 +181,6 @@ def is_useless(validated: Row) -> bool:
 def has_collapsed(history: Sequence[Row], constant: bool) -> bool:
     """Of a run that is over. A short one has only not learned yet, unless its loss has risen."""
     first, last = history[0], history[-1]
-    return constant and (last["step"] >= _PATIENCE_STEPS or last["loss"] > 1.25 * first["loss"])
+    # The losses of a few batches differ by more than this.
+    has_risen = last["step"] >= 2 * _FEWEST_STEPS_A_ROW and last["loss"] > 1.25 * first["loss"]
+    return constant and (last["step"] >= _PATIENCE_STEPS or has_risen)
