@@ -93,6 +93,8 @@ def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
     typed = {override.lstrip("+").partition("=")[0] for override in overrides}
     if idle := sorted(typed.intersection(spec.unused_options())):
         raise UserError(f"'{idle[0]}' has no effect on {spec.model.architecture}. Leave it out.")
+    if spec.data.spatial_dims == 3 and spec.data.context and "data.context" in typed:
+        raise UserError("'data.context' has no effect on a 3D patch. Leave it out.")
     if spec.init.name == "finetune":
         from segexp.runs.finetuning import refuse_overruled
 

@@ -198,8 +198,8 @@ def _dry_run(schedules: Sequence["Schedule"], launcher: Launcher) -> None:
 
 def _kind(run: RunState) -> str:
     """Runs of one kind take steps that cost the same."""
-    spec, dataset = run.job.spec, run.job.dataset
-    step = run.job.samples_per_step, dataset.plan.patch_size, dataset.plan.in_channels
+    spec, plan = run.job.spec, run.job.dataset.plan
+    step = run.job.samples_per_step, plan.patch_size, plan.anisotropy, plan.in_channels
     devices = spec.trainer.precision, spec.trainer.world_size
     return repr((spec.model_dump(include=set(NetworkSpec.model_fields)), step, devices))
 
