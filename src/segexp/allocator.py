@@ -10,5 +10,7 @@ def keep_freed_memory() -> None:
     """glibc hands each freed activation back to the kernel, and every step faults it in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
+        # Enough for a batch's logits with a hundred classes. Older versions allow only 32 MB.
+        if not libc.mallopt(_M_MMAP_THRESHOLD, 128 * 2**20):
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)

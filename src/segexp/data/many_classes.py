@@ -4,6 +4,8 @@ Where a pixel's four sources agree on the likeliest class, so does any weighted 
 the others, along the borders, need the scores of all classes.
 """
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch import Tensor
 # From here on, a pixel's classes fill a vector register, and are best kept side by side.
 MANY_CLASSES = 16
 
-_PIXELS_PER_BLOCK = {"cpu": 2**13, "cuda": 2**20}  # on a CPU, as many as its cache holds
+_PIXELS_PER_BLOCK = {"cpu": 2**12, "cuda": 2**20}  # on a CPU, as many as its cache holds
 
 Shape = tuple[int, int]
 
@@ -21,6 +23,19 @@ def class_softmax(logits: Tensor) -> Tensor:
     if logits.shape[1] < MANY_CLASSES:
         return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
     return logits.movedim(1, -1).softmax(-1, dtype=torch.float32).movedim(-1, 1)
+
+
+def likeliest_classes(scores: Tensor) -> Tensor:
+    """`scores.argmax(1)`, which is many times slower on a CPU."""
+    if scores.stride(1) == 1 or not scores.is_cpu:
+        return _argmax(scores.movedim(1, -1))
+    best = scores.amax(1)
+    searching = scores[:, 0] < best
+    index = searching.to(torch.uint8)
+    for plane in scores.unbind(1)[1:-1]:
+        searching &= plane < best
+        index += searching
+    return index
 
 
 def resized_argmax(scores: Tensor, shape: Shape) -> Tensor:
@@ -33,20 +48,26 @@ def _resized_slice(scores: Tensor, shape: Shape) -> Tensor:
     best = _argmax(table).view(scores.shape[1:])
     if best.shape == shape:
         return best
-    # For each target row and column: those of its four sources, and their weights.
-    rows, row_weights = _sources(best.shape[0], shape[0], [0, 0, 1, 1], best.device)
-    columns, column_weights = _sources(best.shape[1], shape[1], [0, 1, 0, 1], best.device)
+    sources, weights = _bilinear(tuple(best.shape), shape, best.device)
     padded = F.pad(best[None], (0, 1, 0, 1), mode="replicate")[0]
     mixed = (best != padded[1:, :-1]) | (best != padded[:-1, 1:]) | (best != padded[1:, 1:])
-    labels, mixed = (one[rows[:, 0]].index_select(1, columns[:, 0]) for one in (best, mixed))
-    row_starts = rows * best.shape[1]
-    for places in mixed.nonzero().split(_PIXELS_PER_BLOCK[best.device.type]):
-        y, x = places.T.contiguous()
-        sources = row_starts.index_select(0, y) + columns.index_select(0, x)
-        weights = row_weights.index_select(0, y) * column_weights.index_select(0, x)
-        means = F.embedding_bag(sources, table, per_sample_weights=weights, mode="sum")
-        labels[y, x] = _argmax(means)
-    return labels
+    labels, mixed = (one.flatten().index_select(0, sources[:, 0]) for one in (best, mixed))
+    places, block = mixed.nonzero()[:, 0], _PIXELS_PER_BLOCK[best.device.type]
+    blocks = (one.index_select(0, places).split(block) for one in (sources, weights))
+    likeliest = [
+        _argmax(F.embedding_bag(pixels, table, per_sample_weights=shares, mode="sum"))
+        for pixels, shares in zip(*blocks, strict=True)
+    ]
+    return labels.index_copy_(0, places, torch.cat(likeliest)).view(shape)
+
+
+@lru_cache(maxsize=1)
+def _bilinear(size: Shape, resized: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each target pixel: its four sources, the top left one first, and their weights."""
+    rows, row_weights = _sources(size[0], resized[0], [0, 0, 1, 1], device)
+    columns, column_weights = _sources(size[1], resized[1], [0, 1, 0, 1], device)
+    sources, weights = rows[:, None] * size[1] + columns, row_weights[:, None] * column_weights
+    return sources.flatten(0, 1).int(), weights.flatten(0, 1)
 
 
 def _sources(
@@ -61,5 +82,5 @@ def _sources(
 
 def _argmax(table: Tensor) -> Tensor:
     """Of each row. numpy's is vectorised, and torch's on a CPU is not."""
-    found = torch.from_numpy(table.numpy().argmax(1)) if table.is_cpu else table.argmax(1)
+    found = torch.from_numpy(table.numpy().argmax(-1)) if table.is_cpu else table.argmax(-1)
     return found.to(torch.uint8)

@@ -5,20 +5,25 @@ import torch
 from torch import Tensor
 
 from segexp.data.labels import IGNORED
+from segexp.data.many_classes import MANY_CLASSES, likeliest_classes
 from segexp.records.formats import PixelScores
 
 _BINS = 1 << 15
-_PIXELS_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 1 << 20
 
 
 class PixelMetrics:
-    """Counts in constant memory. They stay on the CPU, and those of several ranks add up."""
+    """Counts in constant memory, on the device of the probabilities.
+
+    With many classes, those that are neither a pixel's true nor its predicted one are counted at
+    a regular sample of the pixels, so that the cost does not grow with the classes.
+    """
 
     def __init__(self, n_classes: int) -> None:
         self.n_classes = n_classes
         self.confusion = torch.zeros(n_classes, n_classes, dtype=torch.int64)
-        # [foreground class][other pixels, its own pixels][bin of its probability]
-        self.histograms = torch.zeros(n_classes - 1, 2, _BINS, dtype=torch.int64)
+        # [all pixels, the class's own][class][bin of its probability]
+        self.histograms = torch.zeros(2, n_classes, _BINS, dtype=torch.int64)
 
     @torch.no_grad()
     def update(self, probabilities: Tensor, truth: Tensor) -> None:
@@ -30,25 +35,35 @@ class PixelMetrics:
                 f"and labels {tuple(truth.shape)}."
             )
         device = probabilities.device
-        confusion = torch.zeros_like(self.confusion, device=device)
-        histograms = torch.zeros_like(self.histograms, device=device)
-        step = max(1, _PIXELS_AT_ONCE // (height * width))
+        self.confusion, self.histograms = self.confusion.to(device), self.histograms.to(device)
+        step = max(1, _VALUES_AT_ONCE // probabilities[0].numel())
         for chunk, labels in zip(probabilities.split(step), truth.split(step), strict=True):
-            planes = chunk.transpose(0, 1).float().flatten(1).contiguous()
-            labels = labels.to(device, torch.int32).flatten()
+            chunk, labels = chunk.float().flatten(2), labels.to(device, torch.int64).flatten(1)
             if labels.max() == IGNORED:
-                planes, labels = planes[:, labels != IGNORED], labels[labels != IGNORED]
-            confusion += _counts(_argmax(planes).add_(labels, alpha=self.n_classes), confusion)
-            for index, histogram in enumerate(histograms, start=1):
-                bins = _odds_bins(planes[index]).add_(labels == index, alpha=_BINS)
-                histogram += _counts(bins, histogram)
-        self.confusion += confusion.cpu()
-        self.histograms += histograms.cpu()
+                known = labels != IGNORED
+                chunk, labels = chunk.movedim(1, -1)[known].T[None], labels[known][None]
+            self._add(chunk, labels[:, None], likeliest_classes(chunk)[:, None].long())
+
+    def _add(self, probabilities: Tensor, true: Tensor, predicted: Tensor) -> None:
+        """All three are (slices, classes or 1, pixels)."""
+        _count(self.confusion, predicted.add(true, alpha=self.n_classes))
+        own = _cells(probabilities.gather(1, true), true)
+        _count(self.histograms[1], own)
+        # Odd, because upsampling can leave a pattern that repeats every other pixel.
+        every = self.n_classes // MANY_CLASSES * 2 + 1
+        classes = torch.arange(self.n_classes, dtype=torch.int32, device=true.device)[:, None]
+        _count(self.histograms[0], _cells(probabilities[..., ::every], classes), every)
+        if every > 1:
+            # A pixel's true and predicted classes shape the curves, so they replace their sample.
+            mistaken = _cells(probabilities.gather(1, predicted), predicted)
+            for cells in (own, mistaken * (predicted != true)):  # cell 0 is the background's
+                _count(self.histograms[0], cells)
+                _count(self.histograms[0], cells[..., ::every], -every)
 
     def compute(self) -> PixelScores:
         """AUC and average precision are one against the rest, averaged over the classes present."""
-        ranked = self.histograms.flip(-1).double().numpy()
-        present = [(others, own) for others, own in ranked if own.any()]
+        ranked = zip(*self.histograms[:, 1:].flip(-1).double().cpu().numpy(), strict=True)
+        present = [(pixels - own, own) for pixels, own in ranked if own.any()]
         aucs = [_auc(others, own) for others, own in present if others.any()]
         precisions = [_average_precision(others, own) for others, own in present]
         return PixelScores(
@@ -59,28 +74,23 @@ class PixelMetrics:
         )
 
 
-def _argmax(planes: Tensor) -> Tensor:
-    """`planes.argmax(0)`, which is many times slower on a CPU."""
-    best = planes.amax(0)
-    searching = planes[0] < best
-    index = searching.int()
-    for plane in planes[1:-1]:
-        searching &= plane < best
-        index += searching
-    return index
-
-
-def _odds_bins(probabilities: Tensor) -> Tensor:
-    """Bins about 0.005 wide in logit, and so as fine near 1 as near 0.
+def _cells(probabilities: Tensor, classes: Tensor) -> Tensor:
+    """Places in a histogram. Bins are about 0.005 wide in logit: as fine near 1 as near 0.
 
     A float's leading bits are a monotonic, nearly logarithmic code of its size.
     """
-    odds = probabilities / (1 - probabilities)
-    return odds.view(torch.int32).bitwise_right_shift_(16).bitwise_and_(_BINS - 1)
+    odds = 1 - probabilities
+    torch.div(probabilities, odds, out=odds)
+    bins = odds.view(torch.int32).bitwise_right_shift_(16).bitwise_and_(_BINS - 1)
+    return bins.add_(classes, alpha=_BINS)
 
 
-def _counts(cells: Tensor, table: Tensor) -> Tensor:
-    return torch.bincount(cells, minlength=table.numel()).view_as(table)
+def _count(table: Tensor, cells: Tensor, times: int = 1) -> None:
+    cells = (cells.mT if cells.stride(1) == 1 else cells).flatten()  # in memory's order
+    if len(cells) < table.numel():
+        table.view(-1).index_add_(0, cells, table.new_full([1], times).expand_as(cells))
+    else:  # faster, but it makes a table of its own
+        table.view(-1).add_(torch.bincount(cells, minlength=table.numel()), alpha=times)
 
 
 def _auc(others: np.ndarray, own: np.ndarray) -> float:

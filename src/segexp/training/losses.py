@@ -4,11 +4,13 @@ A pixel whose targets are all zero is ignored.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as distributed
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from segexp.plugins import is_plugin
 from segexp.specs.train import LossSpec
@@ -49,18 +51,20 @@ class BatchDice(nn.Module):
         self.regions: Sequence[Sequence[int]] = ()  # if set, one Dice for each union of classes
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        if not self.with_cross_entropy:
-            return self._dice_loss(logits.softmax(1), targets)
-        log_probabilities = logits.log_softmax(1)
-        cross_entropy = -(log_probabilities * targets).mean() * logits.shape[1]
-        return cross_entropy + self._dice_loss(log_probabilities.exp(), targets)
+        if self.regions or self.squared:
+            cross_entropy = F.cross_entropy(logits, targets) if self.with_cross_entropy else 0
+            probabilities = logits.softmax(1)
+            if self.regions:
+                probabilities, targets = self._by_region(probabilities), self._by_region(targets)
+            masks = (mask.square() if self.squared else mask for mask in (probabilities, targets))
+            sums = [_by_class(part) for part in (probabilities * targets, *masks)]
+        else:
+            cross_entropy, *sums = _SoftmaxSums.apply(logits, targets)
+            sums.append(_by_class(targets))
+        dice_loss = self._dice_loss(torch.stack(sums))
+        return dice_loss + cross_entropy if self.with_cross_entropy else dice_loss
 
-    def _dice_loss(self, probabilities: Tensor, targets: Tensor) -> Tensor:
-        if self.regions:
-            probabilities, targets = self._by_region(probabilities), self._by_region(targets)
-        masks = (mask.square() if self.squared else mask for mask in (probabilities, targets))
-        parts = (probabilities * targets, *masks)
-        sums = torch.stack([part.sum((0, *range(2, part.ndim))) for part in parts])
+    def _dice_loss(self, sums: Tensor) -> Tensor:
         if distributed.is_initialized() and sums.requires_grad:
             totals = sums.detach().clone()
             distributed.all_reduce(totals)
@@ -73,6 +77,40 @@ class BatchDice(nn.Module):
         """The background, and then each region's probability."""
         unions = [torch.stack([maps[:, one] for one in region]).sum(0) for region in self.regions]
         return torch.stack([maps[:, 0], *unions], dim=1)
+
+
+class _SoftmaxSums(torch.autograd.Function):
+    """The cross-entropy, and each class's overlap and predicted size.
+
+    Autograd would pass over every class at every pixel three times as often. In 3D, or with many
+    classes, that takes as long as the network.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_probabilities = logits.log_softmax(1)
+        scratch = log_probabilities * targets
+        cross_entropy = -scratch.sum() / targets[:, 0].numel()
+        probabilities = log_probabilities.exp_()
+        ctx.save_for_backward(probabilities, targets)
+        overlaps = _by_class(torch.mul(probabilities, targets, out=scratch))
+        return cross_entropy, overlaps, _by_class(probabilities)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        probabilities, targets = ctx.saved_tensors
+        of_entropy, of_overlaps, of_sizes = (
+            g.view(-1, *[1] * (targets.ndim - 2)) for g in gradients
+        )
+        # With respect to the log probabilities, and from there through the softmax.
+        result = (targets * of_overlaps).add_(of_sizes).mul_(probabilities)
+        result.addcmul_(targets, of_entropy / -targets[:, 0].numel())
+        return result.addcmul_(probabilities, result.sum(1, keepdim=True), value=-1), None
+
+
+def _by_class(maps: Tensor) -> Tensor:
+    return maps.sum((0, *range(2, maps.ndim)))
 
 
 def supervise(
