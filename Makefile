@@ -24,6 +24,7 @@ lowest: $(LOWEST)/.installed
 # make bench ACDC=FOLDER [NNUNET=ITS_ENVIRONMENT]
 bench: $(VENV)/.installed
 	$(BIN)/python benchmarks/training.py $(ACDC)
+	$(BIN)/python benchmarks/race.py $(ACDC)
 	$(if $(NNUNET),$(BIN)/python benchmarks/against_nnunet.py $(ACDC) $(NNUNET))
 
 $(BIN)/python:

@@ -70,7 +70,7 @@ def _imported(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"Cannot import {name}: {error}. Its module must be installed, in the working folder "
-            "or on PYTHONPATH."
-        ) from error
+        fix = "Its module must be installed, in the working folder or on PYTHONPATH."
+        if ".py:" in name:
+            fix = "Name the module without .py, as in my_module:MyClass."
+        raise UserError(f"Cannot import {name}: {error}. {fix}") from error

@@ -3,7 +3,7 @@ import pytest
 
 import segexp
 from segexp.records.tables import read_table
-from segexp.training.callbacks.monitor import has_stalled
+from segexp.training.callbacks.monitor import has_collapsed, has_stalled
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -34,6 +34,12 @@ def test_a_plateau_is_no_fault_in_a_run_that_has_learned():
     flat = np.full(len(STEPS), 0.1)
     assert first_stall(flat, val_constant=0, val_mean_dice=0.8) is None
     assert first_stall(flat, val_constant=0, val_mean_dice=0.01) == 2500
+
+
+@pytest.mark.parametrize(("steps", "collapsed"), [(3, False), (40, True)])
+def test_a_few_batches_losses_do_not_show_a_collapse(steps, collapsed):
+    history = [{"step": 1, "loss": 1.12}, {"step": steps, "loss": 1.43}]
+    assert has_collapsed(history, constant=True) == collapsed
 
 
 @pytest.mark.parametrize("optim", ["muon", "adamw"])

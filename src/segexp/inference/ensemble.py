@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from segexp.data.splits import listing
 from segexp.errors import UserError
-from segexp.records.folders import RunFolder, oldest_first
+from segexp.records.folders import RunFolder, folder_name, oldest_first, run_folders
 
 
 def find_runs(texts: Sequence[str | Path]) -> list[Path]:
@@ -20,7 +21,10 @@ def _folders(texts: Sequence[str | Path]) -> Iterator[Path]:
     pieces: list[str] = []
     for text in texts:
         pieces.append(str(text))
-        if (folder := Path(",".join(pieces)).expanduser()).exists():
+        folder = Path(",".join(pieces)).expanduser()
+        if not folder.exists():  # perhaps a variant's name as typed, with its colon
+            folder = folder.parent / folder_name(folder.name)
+        if folder.exists():
             yield folder
             pieces = []
     if pieces:
@@ -29,6 +33,9 @@ def _folders(texts: Sequence[str | Path]) -> Iterator[Path]:
 
 def _runs_in(folder: Path) -> list[Path]:
     inside = [RunFolder(path) for path in sorted(folder.glob("fold*-seed*-*"))]
+    if not inside and (of_study := run_folders(folder)):
+        variants = listing(sorted({run.path.parent.name for run in of_study}))
+        raise UserError(f"{folder} is a whole study. Give one of its variants: {variants}.")
     if not inside:
         return [folder]
     if pending := {r.repeat for r in inside} - {r.repeat for r in inside if r.summary.exists()}:

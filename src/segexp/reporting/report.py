@@ -27,7 +27,7 @@ from segexp.reporting.sections.recipe import add_recipe
 from segexp.reporting.sections.runs import add_method, add_runs, report_command
 from segexp.reporting.sections.scores import add_classes, add_protocols, add_scores, featured
 from segexp.reporting.sections.training import add_training
-from segexp.reporting.study import load_study
+from segexp.reporting.study import load_study, study_path
 from segexp.reporting.table import Table, listed
 from segexp.reporting.verdicts.datasets import across_datasets
 from segexp.reporting.verdicts.display import DisplayNames
@@ -52,7 +52,7 @@ class Report:
 
 
 def write_report(spec: ReportSpec) -> Report:
-    paths = [Path(text).expanduser() for text in spec.studies]
+    paths = [study_path(text) for text in spec.studies]
     studies = [load_study(path, spec.split) for path in paths]
     names = DisplayNames.read(spec.names)
     names.require_known(studies)

@@ -7,7 +7,14 @@ from typing import Any
 
 from segexp.errors import UserError
 from segexp.records.damage import damaged_tables
-from segexp.records.folders import RunFolder, folder_name, name_of_folder, oldest_first, run_folders
+from segexp.records.folders import (
+    RunFolder,
+    folder_name,
+    name_of_folder,
+    oldest_first,
+    run_folders,
+    study_folder,
+)
 from segexp.records.formats import NewerFormat, PlannedRun, StudyRecord, Summary, read_record
 from segexp.reporting.comparability import hidden_settings, require_comparable
 from segexp.specs.base import AxisValue
@@ -72,6 +79,12 @@ class Study:
         """What a reader must be told about the runs that are left out."""
         damage = [run.damage for run in self.absent if run.damage][:_NOTES_ON_DAMAGE]
         return [f"{one} Its run is left out until its command is repeated." for one in damage]
+
+
+def study_path(given: str) -> Path:
+    """A folder, or else the name that `train` was given, if it wrote to the usual place."""
+    path, named = Path(given).expanduser(), study_folder("outputs", given)
+    return named if named.is_dir() and not path.is_dir() else path
 
 
 def load_study(path: Path, split: str = "val") -> Study:

@@ -12,7 +12,7 @@ Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda v: (v,) if isinstance
 
 class ReportSpec(Spec):
     study: Text | tuple[Text, ...]
-    """The study's folder, or [A,B] for one answer over studies of several datasets."""
+    """The study's folder or its name in outputs; or [A,B] for one answer over several datasets."""
     split: Literal["val", "test"] = "val"
     """val, or test for runs that were scored with test=true."""
     baseline: Text | None = None
@@ -60,7 +60,7 @@ class ReportSpec(Spec):
 
 class DashboardSpec(Spec):
     study: Text
-    """The study's folder."""
+    """The study's folder, or its name in outputs."""
     project: Text | None = None
     """The W&B project that the runs logged to; by default WANDB_PROJECT, or segexp."""
     entity: Text | None = None

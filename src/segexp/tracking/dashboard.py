@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from rich.console import Console
 
 from segexp.errors import UserError, import_extra
-from segexp.reporting.study import Study, load_study
+from segexp.reporting.study import Study, load_study, study_path
 from segexp.specs.report import DashboardSpec
 from segexp.tracking.account import Account, find_account
 from segexp.tracking.privacy import PrivacyFilter, axis_column
@@ -42,7 +41,7 @@ class Dashboard:
 
 
 def create_dashboard(spec: DashboardSpec) -> Dashboard:
-    path = Path(spec.study).expanduser()
+    path = study_path(spec.study)
     study = load_study(path)
     account = find_account(spec.project, spec.entity)
     if not spec.dry_run:
