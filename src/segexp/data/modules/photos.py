@@ -18,6 +18,7 @@ from segexp.data.modules.stream import Batches, StreamDataModule
 from segexp.data.photos.folders import CROP_DRAWS, Photos, PhotoSet, centre_crop, random_crop
 from segexp.data.photos.resident import ResidentPhotos, kept_side, squares
 from segexp.data.scans import usable_cores
+from segexp.data.windows import sent
 from segexp.errors import UserError
 from segexp.seeds import random_stream
 from segexp.specs.pretrain import PhotoSpec
@@ -69,7 +70,7 @@ class PhotoDataModule(StreamDataModule):
         for step in steps:
             chosen, draws = _choices(photos, spec, self.seed, self.share, step)
             crops = resident.random_crops(chosen, self.size, spec.smallest_crop, draws)
-            yield crops, resident.sent(photos.labels[chosen])
+            yield crops, sent(torch.from_numpy(photos.labels[chosen]), self.device)
 
     def _validation_batches(self, parts: Sequence[range]) -> Iterator[Batch]:
         batches = self._loaded(partial(validation_batch, self.photos.val, self.size), parts)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from segexp.data.photos.folders import Photos, decode, random_box
+from segexp.data.windows import sent
 
 Squares = tuple[Tensor, Tensor]  # uint8 (images, side, side, 3), and each one's width and height
 
@@ -20,7 +21,7 @@ def kept_side(photos: Photos, size: int, smallest_share: float) -> int:
 def squares(photos: Photos, side: int, chosen: range) -> Squares:
     """Each image is stretched to a square. Crops are chosen by its own shape."""
     images = [decode(photos.path(index), side) for index in chosen]
-    pixels = np.stack([image.resize((side, side)) for image in images])
+    pixels = np.stack([np.asarray(image.resize((side, side))) for image in images])
     return torch.from_numpy(pixels), torch.tensor([image.size for image in images])
 
 
@@ -48,16 +49,13 @@ class ResidentPhotos:
         mirrored = draws[:, -1] < 0.5
         centres[mirrored, 0] = centres[mirrored, 0, ::-1]
 
-        distances = (self.sent(centres.astype(np.float32))[..., None] - self.pixel_centres).abs()
-        reach = self.sent(np.maximum(step, 1, dtype=np.float32))[..., None]
-        weights = (reach - distances).clamp_(min=0)
+        indices, places, reach = (
+            sent(torch.from_numpy(array), self.pixels.device)
+            for array in (chosen, centres.astype("float32"), np.maximum(step, 1).astype("float32"))
+        )
+        distances = (places[..., None] - self.pixel_centres).abs()
+        weights = (reach[..., None] - distances).clamp_(min=0)
         across, down = (weights / weights.sum(-1, keepdim=True)).unbind(1)
-        rows = torch.einsum("byi,bijc->byjc", down, self.pixels[self.sent(chosen)].float())
+        rows = torch.einsum("byi,bijc->byjc", down, self.pixels[indices].float())
         crops = torch.einsum("bxj,byjc->byxc", across, rows)
         return crops.round_().to(torch.uint8, memory_format=torch.contiguous_format)
-
-    def sent(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        if self.pixels.is_cuda:
-            return tensor.pin_memory().to(self.pixels.device, non_blocking=True)
-        return tensor
