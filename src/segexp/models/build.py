@@ -44,7 +44,8 @@ def build_network(spec: NetworkSpec, plan: Plan, seed: int) -> Network:
 
 
 def refuse_tiny_input(stride: Axes, size: Axes, option: str) -> None:
-    if any(side <= by for side, by in zip(size[-2:], stride[-2:], strict=True)):
+    used_up = [side <= by for side, by in zip(size, stride, strict=True)]
+    if all(used_up) if len(size) == 3 else any(used_up):
         raise UserError(
             f"The network shrinks its input {max(stride)} times, which leaves nothing of a "
             f"{' x '.join(map(str, size))} patch. Lower model.depth or raise {option}."

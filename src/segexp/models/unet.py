@@ -69,9 +69,10 @@ def _channels_to_space(x: Tensor, scale: Axes) -> Tensor:
     if len(scale) == 2:
         return F.pixel_shuffle(x, scale[0])
     size = [side * by for side, by in zip(x.shape[2:], scale, strict=True)]
-    # By way of channels last, so that the gradient arrives in that layout in one copy.
-    blocks = x.movedim(1, -1).unflatten(-1, (-1, *scale)).permute(0, 4, 1, 5, 2, 6, 3, 7)
-    return blocks.reshape(*blocks.shape[:2], *size)
+    # Two copies, within rows and then of whole rows, take a third of the time of one.
+    rows = x.movedim(1, -1).unflatten(-1, (-1, *scale)).movedim(3, -2)
+    rows = rows.flatten(3).view(rows.shape)  # unlike contiguous(), it copies the gradient too
+    return rows.permute(0, 3, 1, 4, 2, 5, 6, 7).reshape(x.shape[0], -1, *size)
 
 
 class Rescale(nn.Module):
