@@ -8,7 +8,7 @@ from data.generated_scans import opened, save, scan, write_plain
 from segexp.data.cache import cached_cases
 from segexp.errors import UserError
 from segexp.evaluation.leaks import refuse_seen_patients
-from segexp.runs.unlabelled import without_labels
+from segexp.runs.transfer.unlabelled import without_labels
 
 
 @pytest.fixture

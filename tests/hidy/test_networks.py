@@ -8,7 +8,7 @@ from segexp.cli.compose import configure
 from segexp.models.build import build_network, synchronise_batch_norms
 from segexp.models.laterals import AttentionGate, Concat, NoLateral
 from segexp.models.pretraining.transfer import transfer
-from segexp.runs.pretrained import load_pretrained
+from segexp.runs.transfer.weights import load_pretrained
 from segexp.specs.data import Intensity, Plan
 
 PLAN = Plan(

@@ -13,9 +13,9 @@ from segexp.data.modules.photos import training_batch, validation_batch
 from segexp.records.checkpoint import network_weights, read_checkpoint
 from segexp.records.folders import RunFolder
 from segexp.records.tables import read_table
-from segexp.runs.pretrained import read_kept
-from segexp.runs.pretraining import prepare
 from segexp.runs.run import run
+from segexp.runs.transfer.pretraining import prepare
+from segexp.runs.transfer.weights import read_kept
 from segexp.specs.pretrain import PretrainSpec
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -20,7 +20,7 @@ from segexp.models.pretraining.transfer import (
 )
 from segexp.records.checkpoint import network_weights, read_checkpoint
 from segexp.runs.job import prepare
-from segexp.runs.pretrained import load_pretrained, read_kept
+from segexp.runs.transfer.weights import load_pretrained, read_kept
 from segexp.specs.data import Intensity, Plan
 from segexp.specs.network import NetworkSpec
 

@@ -21,9 +21,9 @@ EXTENDING, TUTORIAL = TOP / "docs/extending.md", TOP / "docs/tutorial.md"
 # Each verb's first step after its arguments have been validated.
 FIRST_STEPS = (
     "segexp.cli.training.train_one",
-    "segexp.runs.finetuning.refuse_overruled",
+    "segexp.runs.transfer.finetuning.refuse_overruled",
     "segexp.studies.planning.Planner",
-    "segexp.runs.pretraining.prepare",
+    "segexp.runs.transfer.pretraining.prepare",
     "segexp.cli.checking.inspect_dataset",
 )
 

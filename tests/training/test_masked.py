@@ -14,7 +14,7 @@ from segexp import UserError, pretrain, train
 from segexp.cli.compose import configure
 from segexp.records.folders import RunFolder, run_folders
 from segexp.runs.job import prepare
-from segexp.runs.pretrained import read_kept
+from segexp.runs.transfer.weights import read_kept
 from segexp.specs.geometry import Geometry
 from segexp.specs.pretrain import MaskSpec
 from segexp.training.masked import MaskedModule

@@ -96,7 +96,7 @@ def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
     if spec.data.spatial_dims == 3 and spec.data.context and "data.context" in typed:
         raise UserError("'data.context' has no effect on a 3D patch. Leave it out.")
     if spec.init.name == "finetune":
-        from segexp.runs.finetuning import refuse_overruled
+        from segexp.runs.transfer.finetuning import refuse_overruled
 
         refuse_overruled(spec, typed)
     return spec

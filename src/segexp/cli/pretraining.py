@@ -51,7 +51,7 @@ def _pretrain(config: DictConfig, kind: type[PretrainSpec | MaskedSpec]) -> str:
     overrides = [one.replace("/pretrain=", "=") for one in HydraConfig.get().overrides.task]
     values = with_names(plain_values(config), overrides)
     spec = kind.parse(values)
-    from segexp.runs.pretraining import prepare
+    from segexp.runs.transfer.pretraining import prepare
 
     job, terminal = prepare(spec), console()
     terminal.print(*_describe_data(job), sep="\n")
@@ -68,8 +68,9 @@ def _describe_data(job: Any) -> Iterator[str]:
     if isinstance(job.spec, MaskedSpec):
         scans = job.scans
         yield (
-            f"Data: {scans.name}. {len(scans.cases('train')):,} scans of {job.samples:,} slices, "
-            f"without the validation and test patients of fold {job.spec.data.fold}."
+            f"Data: {scans.name}. {len(scans.cases('train')):,} scans of "
+            f"{scans.slice_count('train'):,} slices, without the validation and test patients of "
+            f"fold {job.spec.data.fold}."
         )
         yield from (f"Note: {note}" for note in scans.notes)
     else:

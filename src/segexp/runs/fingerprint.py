@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from segexp.files import PACKAGE, digest, file_digest
 from segexp.records.folders import RunFolder, folder_name, oldest_first, study_folder
 from segexp.records.formats import Fingerprint
-from segexp.runs.pretrained import content_digest
+from segexp.runs.transfer.weights import content_digest
 from segexp.specs.train import JobSpec
 from segexp.user_code import code_digest, user_code
 
 if TYPE_CHECKING:
     from segexp.runs.job import Job
-    from segexp.runs.pretraining import PretrainingJob
+    from segexp.runs.transfer.pretraining import PretrainingJob
 
 # Why each of these settings, or groups of them, stays out of the key.
 SETTINGS_LEFT_OUT = {

@@ -14,10 +14,10 @@ from segexp.models.unet import UNet
 from segexp.plugins import explaining_failures, is_plugin
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Fingerprint
-from segexp.runs.finetuning import gentle, inherited_dataset, inherited_spec
 from segexp.runs.fingerprint import segmentation_fingerprint, segmentation_folder
 from segexp.runs.leaks import learned_from, refuse_leak
-from segexp.runs.pretrained import load_pretrained
+from segexp.runs.transfer.finetuning import gentle, inherited_dataset, inherited_spec
+from segexp.runs.transfer.weights import load_pretrained
 from segexp.specs.train import OptimSpec, TrainSpec
 
 MAX_BATCH_PIXELS = 2**25

@@ -18,13 +18,13 @@ from segexp.records.heartbeat import recording_progress
 from segexp.runs.fitting import fit
 from segexp.runs.job import Job
 from segexp.runs.mirroring import run_logger
-from segexp.runs.pretraining import ClassificationJob, MaskedJob, PretrainingJob
 from segexp.runs.ranks import Rank, as_rank_zero
 from segexp.runs.repair import repair
 from segexp.runs.tasks.base import Task
 from segexp.runs.tasks.classification import ClassificationTask
 from segexp.runs.tasks.masked import MaskedTask
 from segexp.runs.tasks.segmentation import SegmentationTask
+from segexp.runs.transfer.pretraining import ClassificationJob, MaskedJob, PretrainingJob
 from segexp.specs.train import JobSpec
 from segexp.training.callbacks.monitor import OnProgress
 

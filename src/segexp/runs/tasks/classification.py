@@ -6,8 +6,8 @@ from typing import Any
 
 from segexp.data.modules.photos import PhotoDataModule
 from segexp.reporting.plots.run import SYNTHETIC_NOTE, draw_accuracy
-from segexp.runs.pretraining import ClassificationJob
 from segexp.runs.tasks.pretraining import PretrainingSummary, PretrainingTask
+from segexp.runs.transfer.pretraining import ClassificationJob
 from segexp.training.classification import ClassificationModule
 
 

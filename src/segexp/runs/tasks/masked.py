@@ -12,8 +12,8 @@ from segexp.models.build import training_flops_per_slice
 from segexp.records.checkpoint import network_weights
 from segexp.reporting.plots.restoration import PATCHES_DRAWN, draw_restoration
 from segexp.reporting.plots.run import SYNTHETIC_NOTE
-from segexp.runs.pretraining import MaskedJob
 from segexp.runs.tasks.pretraining import PretrainingSummary, PretrainingTask
+from segexp.runs.transfer.pretraining import MaskedJob
 from segexp.seeds import forked_generators
 from segexp.training.masked import MaskedModule
 

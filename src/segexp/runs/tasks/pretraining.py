@@ -16,10 +16,10 @@ from segexp.records.checkpoint import read_checkpoint
 from segexp.records.formats import FORMAT_VERSION, Parameters, Status, read_record, write_record
 from segexp.records.tables import write_table
 from segexp.runs.mirroring import mirror_results
-from segexp.runs.pretrained import KeptEncoder, keep_encoder, read_kept
 from segexp.runs.repair import what_needs_repair
 from segexp.runs.results import versions
 from segexp.runs.tasks.base import Task
+from segexp.runs.transfer.weights import KeptEncoder, keep_encoder, read_kept
 from segexp.training.callbacks.monitor import validation_columns
 
 

@@ -4,7 +4,7 @@ from collections.abc import Set
 
 from segexp.data.dataset import Dataset
 from segexp.errors import UserError
-from segexp.runs.pretrained import load_pretrained
+from segexp.runs.transfer.weights import load_pretrained
 from segexp.specs.data import Plan
 from segexp.specs.geometry import Geometry, suit
 from segexp.specs.network import NetworkSpec

@@ -21,7 +21,7 @@ from segexp.models.pretraining.classifier import Classifier
 from segexp.models.unet import UNet
 from segexp.records.folders import RunFolder
 from segexp.runs.fingerprint import pretraining_folder
-from segexp.runs.unlabelled import without_labels
+from segexp.runs.transfer.unlabelled import without_labels
 from segexp.seeds import derive_seed
 from segexp.specs.pretrain import DEFAULT_EPOCHS, EncoderSpec, MaskedSpec, PretrainSpec
 

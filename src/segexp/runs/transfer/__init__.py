@@ -1,0 +1,1 @@
+"""Runs that make weights for others to start from, and runs that start from them."""
