@@ -165,7 +165,7 @@ def main():
     source.add_argument("--like", type=Path, metavar="RUN")
     parser.add_argument("--tuned", action="store_true", help="bf16, channels-last, no metadata")
     parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--lr", type=float, default=6e-3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=max((os.cpu_count() or 1) - 2, 0))
     options = parser.parse_args()
