@@ -148,4 +148,6 @@ def _quiet_lightning() -> Iterator[None]:
             undo.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        # DDP says so of 1 x 1 x 1 kernels, whose strides differ only along axes of size 1.
+        warnings.filterwarnings("ignore", "Grad strides do not match")
         yield

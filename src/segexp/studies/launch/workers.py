@@ -114,8 +114,9 @@ def _serve_in_lanes(connection: Connection, streams: int) -> None:
     signal.signal(signal.SIGTERM, stop)
     with ThreadPoolExecutor(streams) as threads:
         while True:
-            order = connection.recv()
-            threads.submit(_carry_out, connection, *order, lanes.lane).add_done_callback(die_of)
+            ticket, job = connection.recv()
+            outcome = threads.submit(_carry_out, connection, ticket, job, lanes.lane)
+            outcome.add_done_callback(die_of)
 
 
 def _carry_out(
