@@ -28,4 +28,4 @@ init:
   heads: prior
 data:
   foreground_share: 0.85
-  context: 1
+  context: auto

@@ -18,4 +18,4 @@ defaults:
   - logger: wandb
 
 data:
-  context: 1
+  context: auto

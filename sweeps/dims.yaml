@@ -3,7 +3,7 @@ question: Does it help to see across slices?
 axes:
   dims:
     2d: {model: unet, data.context: 0}
-    neighbours: {model: unet, data.context: 1}
+    neighbours: {model: unet, data.context: auto}
     3d: {model: unet3d}
 baseline:
   dims: 2d

@@ -18,6 +18,7 @@ data:
   batch_size: 16
   foreground_share: 0
   rare_share: 0
+  class_share: 0
   context: 0
 trainer:
   max_epochs: ${segexp.if:${model.uniform_layers},200,100}  # section 4.5.1

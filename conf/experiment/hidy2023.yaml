@@ -16,6 +16,7 @@ data:
   batch_size: 24
   foreground_share: 0
   rare_share: 0
+  class_share: 0
   context: 0
 trainer:
   max_epochs: 150

@@ -1,5 +1,5 @@
 name: muon
-lr: 8e-3
+lr: 0.012
 weight_decay: 0.05
 schedule: linear
 warmup: 0.05

@@ -55,7 +55,7 @@ def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape):
     matrix = kernel.detach().flatten(1).clone().requires_grad_()
     start = matrix.detach().clone()
     ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01)
-    theirs = torch.optim.Muon([matrix], 0.01, 0.1, 0.95, adjust_lr_fn="match_rms_adamw")
+    theirs = torch.optim.Muon([matrix], 0.01, 0.1, 0.85, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         kernel.grad = torch.randn_like(kernel)
         matrix.grad = kernel.grad.flatten(1).clone()

@@ -77,13 +77,13 @@ class DataSpec(Spec):
     rare_share: Share = 0.33
     """Extra patches go to rare classes, until each is in its equal part of this share."""
     class_share: Share | None = None
-    """The share of patches placed on a class picked at random; by default 0, and 0.8 in 3D."""
+    """The share of patches placed on a class picked at random; by default 0.5 with many classes."""
     empty_share: Share | None = None
     """The share of patches from slices without a structure; by default as in the scans."""
-    context: int = Field(0, ge=0, le=8)
-    """In 2D, neighbouring slices on each side, given as extra channels."""
+    context: Annotated[int, Field(ge=0, le=8)] | Literal["auto"] = 0
+    """In 2D, neighbouring slices on each side, given as extra channels; `auto` is 1 or 2."""
     context_mm: PositiveFloat | None = None
-    """The distance between those neighbours, to the nearest slice; by default one slice."""
+    """The distance between those neighbours, to the nearest slice; by default as `context` says."""
     repeat_channels: int = Field(1, ge=1, le=4)
     """Copies of each channel; 3 makes greyscale look like RGB."""
     batch_size: PositiveInt | None = None

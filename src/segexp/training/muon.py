@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-_MOMENTUM = 0.95
+_MOMENTUM = 0.85  # the usual 0.95 remembers too long for a run of a few hundred steps
 _ADAMW_SECOND_BETA = 0.99
 _ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that both share a rate
 

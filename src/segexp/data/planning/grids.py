@@ -12,11 +12,12 @@ from segexp.specs.data import DataSpec, SliceAxis
 from segexp.volumes.volume import plane_of
 
 _LONGEST_SIDE = 256  # larger slices are shrunk to about this, to keep runs cheap
-_WIDEST_STRUCTURES_IN_3D = 160  # and in 3D until a patch shows over half of their width
+_WIDEST_STRUCTURES = 160  # and until a patch shows over half of their width
 _WORTH_SHRINKING = 1.25
-_LONGEST_PATCH_SIDE = {2: 160, 3: 96}
+_LONGEST_PATCH_SIDE = {2: 128, 3: 96}
 _PATCH_STEP = {2: 32, 3: 16}
 _DEEPEST_PATCH = 32
+_NEIGHBOURS_APART = 3  # in the pixels at which the structures fit
 _AXES = {"axial": [0, 1, 2], "coronal": [1, 0, 2], "sagittal": [2, 0, 1]}
 
 
@@ -88,13 +89,29 @@ def candidate_grids(
             yield vars(grid) | {"patch_size": patch_size, "anisotropy": anisotropy}
 
 
+def neighbouring_slices(spec: DataSpec, everyone: Measures, trained: Measures) -> dict[str, Any]:
+    """A plan's `context` and `context_mm`.
+
+    Next slices show little that is new of structures that are many gaps wide. Those get two a side,
+    further apart.
+    """
+    if spec.spatial_dims == 3 or everyone.shapes[:, 0].max() == 1:
+        return {"context": 0, "context_mm": None}
+    if spec.context != "auto":
+        return {"context": spec.context, "context_mm": spec.context_mm}
+    apart_mm = _rounded(_NEIGHBOURS_APART * _pixel_to_fit(trained))
+    if everyone.spacings_mm is None or apart_mm < np.median(everyone.spacings_mm[:, 0]):
+        return {"context": 1, "context_mm": spec.context_mm}
+    return {"context": 2, "context_mm": spec.context_mm or apart_mm}
+
+
 def _in_plane(spec: DataSpec, everyone: Measures, trained: Measures) -> Iterator[_Resampling]:
     """The user's choice, or else the candidates from the cheapest to the scans' own pixels."""
     if spec.resize or spec.spacing_mm == "native":
         yield _Resampling(resize=spec.resize)
     elif everyone.spacings_mm is None:
         shape = np.median(everyone.shapes[:, 1:], axis=0)
-        for factor in _shrinkings(max(shape.max() / _LONGEST_SIDE, _pixel_to_fit(spec, trained))):
+        for factor in _shrinkings(max(shape.max() / _LONGEST_SIDE, _pixel_to_fit(trained))):
             yield _Resampling(resize=tuple(max(round(side / factor), 8) for side in shape))
         yield _Resampling()
     elif spec.spacing_mm:
@@ -102,16 +119,16 @@ def _in_plane(spec: DataSpec, everyone: Measures, trained: Measures) -> Iterator
     else:
         median_mm = np.median(everyone.spacings_mm[:, 1:])
         field_mm = everyone.widest(everyone.shapes)
-        most = max(field_mm / _LONGEST_SIDE, _pixel_to_fit(spec, trained), median_mm) / median_mm
+        most = max(field_mm / _LONGEST_SIDE, _pixel_to_fit(trained), median_mm) / median_mm
         for factor in dict.fromkeys([most, *_shrinkings(most), 1]):
             yield _Resampling(_rounded(factor * median_mm))
         yield _Resampling()
 
 
-def _pixel_to_fit(spec: DataSpec, trained: Measures) -> float:
-    """The pixel size at which a 3D patch shows enough. It goes in steps, so that folds agree."""
-    size = trained.widest(trained.extents) / _WIDEST_STRUCTURES_IN_3D
-    return 2 ** (round(6 * math.log2(size)) / 6) if spec.spatial_dims == 3 and size else 0
+def _pixel_to_fit(trained: Measures) -> float:
+    """The pixel size at which a patch shows enough. It goes in steps, so that folds agree."""
+    size = trained.widest(trained.extents) / _WIDEST_STRUCTURES
+    return 2 ** (round(6 * math.log2(size)) / 6) if size else 0
 
 
 def _shrinkings(factor: float) -> Iterator[float]:

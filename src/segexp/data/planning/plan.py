@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from segexp.data.labels import MAX_CLASSES, LabelScheme
-from segexp.data.planning.grids import Measures, candidate_grids
+from segexp.data.planning.grids import Measures, candidate_grids, neighbouring_slices
 from segexp.data.planning.normalisation import plan_intensity
 from segexp.data.planning.trials import TrainingLabels
 from segexp.data.readers.base import Description
@@ -16,6 +16,9 @@ from segexp.volumes.volume import plane_of
 
 LEAST_CEILING = 0.95  # the Dice that each class must keep on a grid that nobody asked for
 _CLASS_SHARE_IN_3D = 0.8  # a step has too few patches to leave the classes to chance
+_FEW_CLASSES = 4  # more are seldom all in one slice
+_CLASS_SHARE_AMONG_MANY = 0.5
+_MOST_STEPS_FOR_CLASSES = 1.65  # times the usual: 0.1 PFLOP with the largest patch
 _VOXELS_PER_BATCH = 2**18  # in 3D
 _VOXELS_PER_USUAL_STEP = 3 * 2**17  # the default 3D U-Net takes 0.1 PFLOP for 3,000 of these
 
@@ -33,8 +36,7 @@ def make_plan(
     common: SliceAxis = planes[0] if len(set(planes)) == 1 else "coarsest"
     slice_axis = spec.slice_axis or description.slice_axis or common
     everyone, trained = Measures.of(scans, slice_axis), Measures.of(training, slice_axis)
-    has_neighbours, in_3d = everyone.shapes[:, 0].max() > 1, spec.spatial_dims == 3
-    if in_3d and not has_neighbours:
+    if spec.spatial_dims == 3 and everyone.shapes[:, 0].max() == 1:
         raise UserError(
             "These images have one slice each, so a 3D network has nothing to look across. "
             "Use a 2D one, such as model=unet."
@@ -42,8 +44,8 @@ def make_plan(
     for option in ("spacing_mm", "slice_spacing_mm", "context_mm"):
         if everyone.spacings_mm is None and isinstance(getattr(spec, option), float):
             raise UserError(f"data.{option} cannot apply: these files hold no spacing.")
-    context = spec.context if has_neighbours and not in_3d else 0
-    if spec.context_mm and not context:
+    neighbours = neighbouring_slices(spec, everyone, trained)
+    if spec.context_mm and not neighbours["context"]:
         raise UserError("data.context_mm has no effect without neighbouring slices in 2D.")
     settled = {
         "dataset": description.name,
@@ -59,10 +61,9 @@ def make_plan(
         "crop": spec.crop,
         "whole_slices": spec.patch_size == "whole",
         "rare_share": spec.rare_share,
-        "class_share": _CLASS_SHARE_IN_3D * in_3d if spec.class_share is None else spec.class_share,
+        "class_share": _class_share(spec, len(scheme.classes)),
         "empty_share": spec.empty_share,
-        "context": context,
-        "context_mm": spec.context_mm,
+        **neighbours,
         "repeat_channels": spec.repeat_channels,
         "headerless_axes": description.headerless_axes,
         "headerless_windowed": description.headerless_windowed,
@@ -88,14 +89,23 @@ def default_batch_size(plan: Plan) -> int:
 
 
 def default_steps(plan: Plan, description: Description) -> int:
-    """The dataset's own budget. In 3D, steps that cost more than usual are fewer."""
+    """The dataset's own budget, and more for many classes. In 3D, dear steps are fewer."""
     if plan.spatial_dims == 2:
-        return description.default_steps
+        more = min(max(len(plan.classes) / _FEW_CLASSES, 1), _MOST_STEPS_FOR_CLASSES)
+        return round(description.default_steps * more)
     # Slices that are thick or few are pooled less, which doubles or quadruples a voxel's cost.
     flatness = max(plan.anisotropy, 16 / plan.patch[0])
     cost = 1 if flatness < 2 else 2 if flatness < 4 else 4
     voxels = cost * default_batch_size(plan) * math.prod(plan.patch)
     return math.ceil(description.default_steps * min(_VOXELS_PER_USUAL_STEP / voxels, 1))
+
+
+def _class_share(spec: DataSpec, classes: int) -> float:
+    if spec.class_share is not None:
+        return spec.class_share
+    if spec.spatial_dims == 3:
+        return _CLASS_SHARE_IN_3D
+    return _CLASS_SHARE_AMONG_MANY if classes > _FEW_CLASSES else 0.0
 
 
 def _labels_survive(labels: TrainingLabels, plan: Plan) -> bool:

@@ -1,0 +1,15 @@
+# @package _global_
+# Three times the default's arithmetic, with more neighbouring slices and more varied patches.
+defaults:
+  - override /data: synapse
+augment:
+  zoom: 1.35
+  slice_zoom: 1.3
+  elastic: 0.06
+data:
+  context: 3
+  context_mm: 5
+  spacing_mm: 1.6
+  patch_size: 160
+trainer:
+  max_epochs: 42
