@@ -27,7 +27,8 @@ SEEDS = (0, 1, 2)
 
 def train(options, *overrides):
     data = ("data=acdc", f"data.root={options.acdc}", *options.set)
-    return time_python("-m", "segexp.train", *data, *overrides)
+    # The peer scores only its final weights too.
+    return time_python("-m", "segexp.train", *data, "trainer.validations=0", *overrides)
 
 
 def peer(options, steps, seed=0):
@@ -37,7 +38,7 @@ def peer(options, steps, seed=0):
 
 def our_ladder(options):
     budgets, seeds = (",".join(map(str, values)) for values in (options.ours, SEEDS))
-    sweep = (f"trainer.max_steps={budgets}", f"seed={seeds}", "trainer.validations=0")
+    sweep = (f"trainer.max_steps={budgets}", f"seed={seeds}")
     train(options, "-m", *sweep, "study=ladder", "logger=none")
     runs = [folder.read_summary() for folder in run_folders(Path("outputs/ladder"))]
     return {n: [r.scores["val"].mean_dice for r in runs if r.steps == n] for n in options.ours}
@@ -62,7 +63,7 @@ def crossing(name, ladder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("acdc", type=os.path.abspath)
-    parser.add_argument("--ours", type=int, nargs="+", default=(500, 650, 850), metavar="STEPS")
+    parser.add_argument("--ours", type=int, nargs="+", default=(300, 400, 550), metavar="STEPS")
     parser.add_argument("--peer", type=int, nargs="+", default=(1350, 1600, 1900), metavar="STEPS")
     parser.add_argument("--peer-lr", type=float, default=6e-3)
     parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="for segexp")
