@@ -22,7 +22,7 @@ from segexp.hardware import Hardware
 from segexp.inference.segmenter import Member, Segmenter
 from segexp.models.build import training_flops_per_slice
 from segexp.models.network import Network
-from segexp.runs.job import Job
+from segexp.runs.job import Job, prepare
 from segexp.specs.augment import AugmentSpec
 from segexp.specs.data import DataSpec
 from segexp.specs.train import ScoringSpec, TrainSpec
@@ -85,6 +85,24 @@ def test_the_plan_follows_the_slices(tmp_path, gaps_mm, field_mm, expected):
     plan = opened(root, spatial_dims=3, context=1, spacing_mm=2).plan
     assert (plan.slice_spacing_mm, plan.anisotropy, plan.patch_size) == expected
     assert (plan.context, opened(root).plan.slice_spacing_mm) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("gap_mm", "expected"), [(1.5, (2, pytest.approx(140 / 50, rel=0.15))), (8, (1, None))]
+)
+def test_neighbours_spread_out_where_the_structures_are_many_gaps_wide(tmp_path, gap_mm, expected):
+    root = write_balls(tmp_path, [gap_mm] * 3, pixel_mm=4, field_mm=(240, 240, 160))
+    plan = opened(root, split="overfit", context="auto").plan
+    assert (plan.context, plan.context_mm) == expected
+    assert opened(root, split="overfit", context=3).plan.context_mm is None
+
+
+def test_many_classes_get_more_steps_within_a_tenth_of_a_pflop(real_data):
+    job = prepare(configure("data=synapse", f"data.root={real_data}/synapse-256"))
+    plan = job.dataset.plan
+    flops = training_flops_per_slice(job.build_network(), plan) * job.samples_per_step
+    assert job.steps > 3000 and job.steps * flops <= 1e14
+    assert (plan.context, plan.class_share) == (2, 0.5)
 
 
 def test_without_a_spacing_the_structures_tell_how_thick_the_slices_are(tmp_path):
@@ -197,15 +215,13 @@ def test_soft_targets_are_the_warped_one_hot_labels(balls, tmp_path):
     torch.testing.assert_close(batch["image"], batch["target"][:, 1:], atol=1e-4, rtol=0)
 
 
-def test_patches_go_to_classes_and_to_empty_slices_as_asked(balls):
-    def shares(**options):
+def test_patches_go_to_classes_as_asked(balls):
+    def share(**options):
         labels = batches(balls, count=30, rare_share=0, **options)["label"].flatten(1)
-        return (labels == 2).any(1).float().mean(), (labels == 0).all(1).float().mean()
+        return (labels == 2).any(1).float().mean()
 
     small = {"spatial_dims": 3, "patch_size": (4, 8, 8)}
-    assert shares(**small, class_share=0)[0] < 0.2 < 0.38 < shares(**small)[0]
-    for share in (0, 0.1, 0.7):
-        assert shares(patch_size="whole", empty_share=share)[1] == pytest.approx(share, abs=0.05)
+    assert share(**small, class_share=0) < 0.2 < 0.38 < share(**small)
 
 
 def test_a_batch_depends_on_its_position_alone(balls):

@@ -43,10 +43,6 @@ class PatchSampler:
     ) -> None:
         self.slices, self.plan, self.seed = slices, plan, seed
         self.batch_size, self.foreground_share = batch_size, foreground_share
-        self.visited = slices.annotated
-        labelled = slices.annotated[slices.anchor_classes[slices.annotated, 0] > 0]
-        if plan.empty_share is not None and len(labelled):
-            self.visited = labelled
         self.quotas = self._quotas()
 
     def places(self, step: int, depth: int | None = None) -> np.ndarray:
@@ -55,7 +51,8 @@ class PatchSampler:
         By default they are those of the network's input.
         """
         slices, plan = self.slices, self.plan
-        chosen = self.visited[batch_members(self.seed, len(self.visited), self.batch_size, step)]
+        members = batch_members(self.seed, len(slices.annotated), self.batch_size, step)
+        chosen = slices.annotated[members]
         rng = random_stream(self.seed, "patches", step)
         centres = self._usual_centres(chosen, rng)
         if self.quotas:
@@ -69,9 +66,11 @@ class PatchSampler:
 
     def _quotas(self) -> list[tuple[float, np.ndarray]]:
         """For each class that is due patches of its own: their share, and its anchors as numbered
-        through all slices. Those of class 0 are in the slices without a structure."""
+        through all slices."""
         slices, plan, classes = self.slices, self.plan, self.slices.anchor_classes
-        tried = self.visited[np.arange(_TRIAL_PATCHES) * len(self.visited) // _TRIAL_PATCHES]
+        tried = slices.annotated[
+            np.arange(_TRIAL_PATCHES) * len(slices.annotated) // _TRIAL_PATCHES
+        ]
         centres = self._usual_centres(tried, random_stream(0, "trial patches"))
         offsets = np.abs(slices.anchors[tried] - centres[:, None])
         shown = classes[tried] * (offsets <= np.array(plan.patch[1:]) / 2).all(axis=2)
@@ -79,7 +78,6 @@ class PatchSampler:
         for index in range(1, len(plan.classes) + 1):
             lacking = plan.rare_share / len(plan.classes) - (shown == index).any(axis=1).mean()
             shares[index] = max(lacking, plan.class_share / len(plan.classes))
-        shares[0] = plan.empty_share or 0
         quotas = ((share, np.flatnonzero(classes == i)) for i, share in shares.items() if share)
         return [(share, anchors) for share, anchors in quotas if len(anchors)]
 

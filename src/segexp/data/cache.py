@@ -27,7 +27,7 @@ from segexp.records.leases import lease
 ANCHORS_PER_SLICE = 32
 _BYTES = np.dtype(np.float16).itemsize
 _AFTER_THE_CACHE = (
-    *("patch_size", "whole_slices", "anisotropy", "rare_share", "class_share", "empty_share"),
+    *("patch_size", "whole_slices", "anisotropy", "rare_share", "class_share"),
     *("context", "context_mm", "repeat_channels"),
 )
 

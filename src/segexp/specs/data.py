@@ -78,8 +78,6 @@ class DataSpec(Spec):
     """Extra patches go to rare classes, until each is in its equal part of this share."""
     class_share: Share | None = None
     """The share of patches placed on a class picked at random; by default 0.5 with many classes."""
-    empty_share: Share | None = None
-    """The share of patches from slices without a structure; by default as in the scans."""
     context: Annotated[int, Field(ge=0, le=8)] | Literal["auto"] = 0
     """In 2D, neighbouring slices on each side, given as extra channels; `auto` is 1 or 2."""
     context_mm: PositiveFloat | None = None
@@ -142,7 +140,6 @@ class Plan(Spec):
     whole_slices: bool = False
     rare_share: float = 0.0
     class_share: float = 0.0
-    empty_share: float | None = None
     context: int = 0
     context_mm: float | None = None
     repeat_channels: int = 1

@@ -13,7 +13,7 @@ DEFAULT_EPOCHS = 10
 # Options that the shared groups bring along, and that pretraining has no use for.
 SEGMENTATION_ONLY = (
     *("model.output", "model.deep_supervision"),
-    *("data.foreground_share", "data.rare_share", "data.class_share", "data.empty_share"),
+    *("data.foreground_share", "data.rare_share", "data.class_share"),
     *(
         "init.heads",
         "init.lr_scale",

@@ -62,7 +62,6 @@ def make_plan(
         "whole_slices": spec.patch_size == "whole",
         "rare_share": spec.rare_share,
         "class_share": _class_share(spec, len(scheme.classes)),
-        "empty_share": spec.empty_share,
         **neighbours,
         "repeat_channels": spec.repeat_channels,
         "headerless_axes": description.headerless_axes,

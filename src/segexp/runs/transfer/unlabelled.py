@@ -21,7 +21,7 @@ from segexp.specs.data import DataSpec
 from segexp.volumes.volume import PLANES, Volume
 
 _NO_LABELS = {"labels": {}, "ignored_voxels": 0, "label_digest": "none"}
-_SAMPLING_WITHOUT_LABELS = {"rare_share": 0.0, "class_share": 0.0, "empty_share": None}
+_SAMPLING_WITHOUT_LABELS = {"rare_share": 0.0, "class_share": 0.0}
 
 
 @dataclass(frozen=True, kw_only=True)
