@@ -2,10 +2,7 @@
 # Three times the default's arithmetic, with more neighbouring slices and more varied patches.
 defaults:
   - override /data: synapse
-augment:
-  zoom: 1.35
-  slice_zoom: 1.3
-  elastic: 0.06
+  - override /augment: upright
 data:
   context: 3
   context_mm: 5

@@ -190,7 +190,7 @@ class OneSize(nn.Module):
 @pytest.mark.parametrize(
     ("name", "words", "layers"),
     [
-        ("Pixelwise", "has no 2D convolution", 0),
+        ("Pixelwise", "has no convolution with plain weights", 0),
         ("pointwise", "filters and feature maps do not apply", 0),
         ("OneSize", "Only convolutions are analysed", 1),
     ],

@@ -86,6 +86,7 @@ def test_the_protocol_inherits_nothing_from_the_default_recipe():
             "crop": [192, 192],
             "patch_size": "whole",
             "rare_share": 0,
+            "class_share": 0,
             "normalization": "zscore",
             "batch_size": 16,
         },

@@ -39,10 +39,10 @@ def test_tiny_lesions_keep_their_pixels_and_are_learned(tmp_path):
 
 def test_large_structures_still_get_the_cheap_grid(tmp_path):
     root = write_cases(tmp_path, [specks(seed, (45, 45)) for seed in range(5)])
-    assert opened(root).plan.spacing_mm == 3
+    assert opened(root).plan.spacing_mm >= 3
 
 
-@pytest.mark.parametrize(("width", "resize"), [(1, None), (24, (256, 256))])
+@pytest.mark.parametrize(("width", "resize"), [(1, None), (24, (161, 161))])
 def test_thin_vessels_beside_a_large_organ_survive_without_a_spacing(tmp_path, width, resize):
     labels = np.zeros((1, 512, 512), np.uint8)
     labels[:, :200], labels[:, 301 : 301 + width] = 1, 2

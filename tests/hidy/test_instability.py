@@ -50,7 +50,7 @@ def test_a_learning_rate_of_10_diverges_or_collapses(optim, tiny):
 
 def test_a_collapsed_run_ends_early_and_records_its_lost_classes(protocol, narrow):
     choices = ("model.norm=none", "optim.lr=100", "data.resize=16", "trainer.max_steps=800")
-    run = segexp.fit(*protocol, *narrow, *choices)
+    run = segexp.fit(*protocol, *narrow, *choices, "loss=hidy_dice")
     summary = run.read_summary()
     assert summary.status == "collapsed" and summary.steps <= 600
     assert read_table(run.history).val_constant.iloc[-1] == 1

@@ -28,6 +28,7 @@ SNAPSHOT = {
         "resize": [112, 112],
         "patch_size": "whole",
         "rare_share": 0,
+        "class_share": 0,
         "repeat_channels": 3,
         "batch_size": 24,
     },

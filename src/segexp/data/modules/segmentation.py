@@ -160,7 +160,7 @@ class _NamedDataModule(SegmentationDataModule):
         fold: The fold to validate on, or "all".
         batch_size: Patches per batch, over all devices; by default it suits the patch.
         patch_size: Training patch in pixels; by default it suits the structures.
-        augment: "default", "strong", "hidy", "none", or a dict of `augment.*` values.
+        augment: "default", "upright", "strong", "hidy", "none", or a dict of `augment.*` values.
         seed: Decides the order of patches and their augmentation, but never the split.
         validation_cases: Validate on only this many cases, which is quicker.
         **options: Any other `data.*` option of the command line, such as `spatial_dims=3`.
