@@ -20,9 +20,9 @@ from segexp.records.folders import run_folders
 
 def time_study(name, *arguments):
     """The whole command's timing, and its runs' summaries in the order that they ended."""
-    command = ["-m", "segexp.train", "-m", *arguments, f"study={name}"]
+    command = ["-m", "segexp.train", "-m", *arguments, f"output_dir={name}", "study=study"]
     timing = time_python(*command, allowed_codes=(0, 3))
-    summaries = [folder.read_summary() for folder in run_folders(Path("outputs", name))]
+    summaries = [folder.read_summary() for folder in run_folders(Path(name, "study"))]
     return timing, sorted(summaries, key=lambda summary: summary.finished_at)
 
 

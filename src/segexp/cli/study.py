@@ -124,11 +124,14 @@ class _Session(ExitStack):
     def carry_out(self, runs: Sequence[RunState]) -> None:
         from segexp.data.cache import cached_cases
         from segexp.runs.repair import what_needs_repair
+        from segexp.studies.reuse import reuse_checkpoints
 
         queued = [run for run in runs if run.state == "queued"]
         print_round(runs, self.launcher.describe([run.job.spec for run in runs]))
         if not queued:
             return
+        if reused := reuse_checkpoints([run.job for run in queued], self.studies[0].parent):
+            console().print(f"Trained in another study, and only scored here: {reused}.")
         logged = any(run.job.spec.logger.name == "wandb" for run in queued)
         if logged and not self.launched and not isinstance(self.launcher, SlurmLauncher):
             self.enter_context(shared_sender())

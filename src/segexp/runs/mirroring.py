@@ -1,6 +1,6 @@
 """What a run tells its logger. Images and case names go only on request."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,14 @@ from segexp.tracking.loggers import open_logger
 from segexp.tracking.privacy import PrivacyFilter
 from segexp.tracking.wandb_logger import PrivateWandbLogger
 
+_CURVES = {
+    "loss": "train/loss",
+    "lr": "train/lr",
+    "val_mean_dice": "val/mean_dice",
+    "epoch": "epoch",
+    "seconds": "seconds",
+}
+
 
 def run_logger(
     spec: JobSpec, folder: RunFolder, study: str, variant: str, **data: object
@@ -27,6 +35,13 @@ def run_logger(
         config["fold"] = config["data"]["fold"]
     privacy = PrivacyFilter(folder.study, [config["data"]])
     return open_logger(spec.logger, folder.path, privacy, study, variant, config)
+
+
+def mirror_history(logger: Logger, history: Sequence[Mapping[str, Any]]) -> None:
+    """The main curves of a run that this logger did not watch."""
+    for row in history:
+        values = {name: row[key] for key, name in _CURVES.items() if row.get(key) is not None}
+        logger.log_metrics(values, row["step"])
 
 
 def mirror_results(

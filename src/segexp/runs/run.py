@@ -15,7 +15,7 @@ from segexp.records.folders import RunFolder
 from segexp.records.heartbeat import recording_progress
 from segexp.runs.fitting import fit
 from segexp.runs.job import Job
-from segexp.runs.mirroring import run_logger
+from segexp.runs.mirroring import mirror_history, run_logger
 from segexp.runs.ranks import Rank, as_rank_zero
 from segexp.runs.repair import repair
 from segexp.runs.tasks.base import Task
@@ -53,6 +53,7 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
         if summary := task.finished_summary():  # by the process that held the lock
             return summary
         repair(job)
+        is_new = not folder.config.exists()
         begin(folder, spec)
         with (
             recording_progress(folder) as advance,
@@ -69,6 +70,8 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
                     log.info("%s", start)
                 with as_rank_zero(rank, follow):
                     fit(task, hardware, logger or DummyLogger(), report)
+            elif logger and is_new:  # another study trained it
+                mirror_history(logger, read_checkpoint(folder.checkpoint)["segexp"]["history"])
             return task.write_results(hardware, logger)
 
 
