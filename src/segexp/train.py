@@ -6,7 +6,8 @@ segexp train -m downsampling=maxpool,conv,conv_channel seed=0,1,2
 
 sweeps=NAME reads a study from a file, and --dry-run lists its runs and their cost. tune=lr trains
 each variant at its own best rate, budgets=[0.25,1] compares at these shares of the budget, and
-seed=auto adds seeds, up to max_seeds=10, until the answer is precise enough.
+seed=auto adds seeds, up to max_seeds=10, until the answer is precise enough. margin=0.01 is the
+difference in Dice that counts as none.
 
 model, block, loss, optim, augment, callbacks and the U-Net's other groups also take your own code,
 as in block=my_module:MyBlock block.options.NAME=VALUE.

@@ -1,5 +1,6 @@
 """`tune=lr`, `budgets=`, `seed=auto`, and studies over several datasets."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -221,3 +222,15 @@ def test_rounds_on_slurm_end_as_they_do_here(run_study, blobs, no_report):
     study = load_study(STUDY)
     assert (len(study.runs), study.absent) == (8, [])
     assert all(run.folder in here for run in study.record.runs)
+
+
+def test_a_typed_margin_beats_the_files_and_stays_with_the_study(run_study):
+    def margin(*arguments):
+        run_study("skip=none,repeat", "study=study", *arguments)
+        return json.loads(Path("outputs/study/study.json").read_text())["margin"]
+
+    assert margin("margin=0.03") == 0.03
+    assert margin() == 0.03
+    Path("sweep.yaml").write_text("margin: 0.05\ntune: none\n")
+    assert margin("sweeps=sweep") == 0.05
+    assert margin("sweeps=sweep", "margin=0.02") == 0.02

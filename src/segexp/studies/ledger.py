@@ -121,7 +121,7 @@ def study_record(
     commands = [one for one in before.commands if adds and one != command]
     return StudyRecord(
         question=asking.question,
-        margin=asking.margin,
+        margin=grid.sweep.margin if "margin" in grid.sweep.model_fields_set else asking.margin,
         commands=[*commands, command],
         baseline=next(name for name in baselines if name in variants),
         variants=variants,

@@ -14,7 +14,7 @@ from segexp.typed_files import read_yaml
 
 RATE_FACTOR = "optim.lr_factor"
 
-_DESIGN_KEYS = ("tune", "budgets", "max_seeds")
+_DESIGN_KEYS = ("tune", "budgets", "max_seeds", "margin")
 
 
 def read_sweeps(names: Sequence[str]) -> SweepSpec:
