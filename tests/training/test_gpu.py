@@ -10,7 +10,6 @@ from segexp.cli.compose import configure
 from segexp.data.augment import Augmenter
 from segexp.data.batches import PatchSampler, Slices
 from segexp.data.cache import cached_cases
-from segexp.data.modules import segmentation
 from segexp.data.windows import ResidentWindows
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.tables import read_table
@@ -93,7 +92,7 @@ def test_a_graph_trains_as_eager_steps_do(tiny, choices):
 @needs_gpu
 def test_data_too_large_for_the_gpu_are_streamed(tiny, monkeypatch):
     resident = on_gpu(tiny, "resident", "optim.lr=0.003")
-    monkeypatch.setattr(segmentation, "_RESIDENT_SHARE", 0)
+    monkeypatch.setattr("segexp.data.windows._RESIDENT_SHARE", 0)
     streamed = on_gpu(tiny, "streamed", "optim.lr=0.003")
     assert losses(streamed) == pytest.approx(losses(resident), rel=0.02)
 
