@@ -1,5 +1,5 @@
 # @package _global_
-# MONAI's SwinUNETR in 2D, with the initialisation that it has there.
+# MONAI's SwinUNETR, with the initialisation that it has there.
 defaults:
   - override /init: torch_default
 model:

@@ -24,7 +24,7 @@ VERBS = {
 @command
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
-        print("usage: segexp VERB key=value ...   (segexp VERB --help lists its options)\n")
+        print("usage: segexp VERB key=value ... | segexp VERB --help | segexp --version\n")
         print("\n".join(f"  {verb:<10} {job}" for verb, job in VERBS.items()))
         return 0
     if arguments[0] == "--version":

@@ -9,8 +9,8 @@ import sys
 from segexp.cli.verb import command, print_help, wants_help
 
 _SAME_AS_TRAIN = """\
-data= is phantom, acdc, synapse or folder. All of train's options and --config-dir are accepted,
-so a training command can be checked as it stands.
+data= is phantom, acdc, synapse or folder. The options of a single run and --config-dir are
+accepted, so its training command can be checked as it stands.
 """
 
 

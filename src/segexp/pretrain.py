@@ -15,7 +15,8 @@ def main(arguments: list[str]) -> int:
     if wants_help(arguments):
         from segexp.specs import pretrain as specs
 
-        groups = ["model", "stem", "downsampling", "skip", "init", "optim", "trainer", "logger"]
+        groups = ["model", "block", "stem", "downsampling", "skip", "init"]
+        groups += ["optim", "callbacks", "trainer", "logger"]
         if "task=masked" in arguments:
             groups = ["data", "augment", *groups]
             return print_help(

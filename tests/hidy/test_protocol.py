@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 SNAPSHOT = {
     "model": {"channels": 64},
     "stem": {"name": "conv"},
-    "optim": {"name": "sgd", "lr": 0.05, "weight_decay": 1e-4, "schedule": "poly"},
+    "optim": {"name": "sgd", "lr": 0.05, "weight_decay": 1e-4, "momentum": 0.9, "schedule": "poly"},
     "trainer": {"max_epochs": 150},
     "data": {
         "name": "synapse",
@@ -57,7 +57,7 @@ def test_the_protocol_inherits_none_of_the_default_recipe():
     spec = configure("experiment=hidy2023")
     resolved = spec.model_dump(mode="json", exclude_defaults=True, exclude={"variant", "axes"})
     assert resolved == SNAPSHOT
-    assert (spec.optim.momentum, spec.model.depth, spec.model.norm) == (0.9, 5, "batch")
+    assert (spec.model.depth, spec.model.norm) == (5, "batch")
 
 
 def test_the_loss_sums_over_the_batch_so_that_empty_slices_do_not_reward_a_collapse():

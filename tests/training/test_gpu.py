@@ -36,7 +36,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(tiny, augment):
     module = SegmentationTask(job).build_module().to(meta)
     module.batch_loss({"image": images, "label": targets, "target": targets}).backward()
     kernels = [parameter for parameter in module.parameters() if parameter.ndim == 4]
-    optimiser = Muon([{"params": kernels, "weight_decay": 0.1}], torch.zeros((), device=meta))
+    optimiser = Muon([{"params": kernels, "weight_decay": 0.1}], torch.zeros((), device=meta), 0.85)
     optimiser.step()
     assert len(optimiser.state) == len(kernels)
     assert all(parameter.grad.is_meta for parameter in module.parameters())

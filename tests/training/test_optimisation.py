@@ -49,13 +49,14 @@ def test_half_precision_logits_do_not_overflow_on_a_large_slice():
 @pytest.mark.parametrize(
     "shape", [(16, 8, 3, 3), (48, 8, 1, 1), (16, 8, 3, 3, 3), (16, 8, 1, 3, 3), (48, 8, 1, 1, 1)]
 )
-def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape):
+@pytest.mark.parametrize("momentum", [0.3, 0.85])
+def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape, momentum):
     kernel = torch.randn(shape)
     kernel = kernel.to(memory_format=channels_last(kernel)).requires_grad_()
     matrix = kernel.detach().flatten(1).clone().requires_grad_()
     start = matrix.detach().clone()
-    ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01)
-    theirs = torch.optim.Muon([matrix], 0.01, 0.1, 0.85, adjust_lr_fn="match_rms_adamw")
+    ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01, momentum)
+    theirs = torch.optim.Muon([matrix], 0.01, 0.1, momentum, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         kernel.grad = torch.randn_like(kernel)
         matrix.grad = kernel.grad.flatten(1).clone()
@@ -63,6 +64,14 @@ def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape):
         theirs.step()
     # torch iterates in bf16.
     assert (kernel.flatten(1) - matrix).norm() < 0.03 * (matrix - start).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "used"), [("muon", None, 0.85), ("muon", 0.95, 0.95), ("sgd", None, 0.9)]
+)
+def test_the_momentum_that_is_given_reaches_the_kernels(name, given, used):
+    optimiser = build_optimizer(OptimSpec(name=name, momentum=given), torch.nn.Conv2d(4, 4, 3))
+    assert optimiser.param_groups[0]["momentum"] == used
 
 
 @pytest.mark.parametrize("rank", [0, 1, 3, 64])
@@ -95,7 +104,7 @@ def test_kernels_decay_and_nothing_else(name, spatial_dims):
 
 def test_muon_leaves_the_other_parameters_to_adamw():
     ours, theirs = (torch.ones(5, requires_grad=True) for _ in range(2))
-    muon = Muon([{"params": [ours], "orthogonal": False, "weight_decay": 0.1}], 0.01)
+    muon = Muon([{"params": [ours], "orthogonal": False, "weight_decay": 0.1}], 0.01, 0.85)
     adamw = torch.optim.AdamW([theirs], 0.01, (0.9, 0.99), weight_decay=0.1)
     for _ in range(3):
         ours.grad = theirs.grad = torch.randn(5)

@@ -77,7 +77,7 @@ class DataSpec(Spec):
     rare_share: Share = 0.33
     """Extra patches go to rare classes, until each is in its equal part of this share."""
     class_share: Share | None = None
-    """The share of patches placed on a class picked at random; by default 0.5 with many classes."""
+    """The share of patches on a random class; by default 0.8 in 3D, or 0.5 with many classes."""
     context: Annotated[int, Field(ge=0, le=8)] | Literal["auto"] = 0
     """In 2D, neighbouring slices on each side, given as extra channels; `auto` is 1 or 2."""
     context_mm: PositiveFloat | None = None

@@ -38,8 +38,8 @@ class OptimSpec(Part):
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.0
     """Coupled for sgd and adam; for the others decoupled, and on kernels only."""
-    momentum: float = Field(0.9, ge=0, lt=1)
-    """Momentum, or Adam's first beta."""
+    momentum: float | None = Field(None, ge=0, lt=1)
+    """Momentum, or Adam's first beta; by default 0.85 for Muon's kernels, and otherwise 0.9."""
     schedule: Literal["constant", "poly", "cosine", "linear"] = "constant"
     """constant, poly, cosine or linear."""
     warmup: Share = 0.0
@@ -49,7 +49,7 @@ class OptimSpec(Part):
 
     @model_validator(mode="after")
     def _momentum_has_an_effect(self) -> Self:
-        if is_plugin(self.name) and "momentum" in self.changed():
+        if is_plugin(self.name) and self.momentum is not None:
             raise ValueError(f"optim.momentum has no effect on {self.name}. Use optim.options.")
         return self
 
@@ -114,7 +114,7 @@ class TrainerSpec(Spec):
 
 class ScoringSpec(Spec):
     largest_component: bool | None = None
-    """Keep the largest 3D component, or a lone ventricle's longest; by default for hearts."""
+    """true keeps one 3D component, false all; by default strays go if training labels allow."""
     flips: bool = False
     """Average the predictions for mirrored inputs."""
     protocols: tuple[ScoringProtocol, ...] = ()

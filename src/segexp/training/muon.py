@@ -15,18 +15,17 @@ from torch.optim.adamw import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-_MOMENTUM = 0.85  # the usual 0.95 remembers too long for a run of a few hundred steps
-_ADAMW_SECOND_BETA = 0.99
+_ADAMW_BETAS = (0.9, 0.99)
 _ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that both share a rate
 
 
 class Muon(torch.optim.Optimizer):
     """Muon for the groups marked `orthogonal`, and AdamW for the others, at one rate."""
 
-    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, beta: float = 0.9) -> None:
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, momentum: float) -> None:
         # `fused` tells torch that AdamW's step counts belong on the parameters' device.
         defaults = {"lr": lr, "weight_decay": 0.0, "orthogonal": True, "fused": True}
-        super().__init__(groups, defaults | {"betas": (beta, _ADAMW_SECOND_BETA)})
+        super().__init__(groups, defaults | {"momentum": momentum, "betas": _ADAMW_BETAS})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,8 +39,8 @@ class Muon(torch.optim.Optimizer):
     def _orthogonal_step(self, group: dict[str, Any], kernels: list[Tensor]) -> None:
         gradients: Any = [kernel.grad for kernel in kernels]
         momenta = self._buffers("momentum", kernels, torch.zeros_like)
-        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        nesterov = torch._foreach_lerp(gradients, momenta, _MOMENTUM)
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        nesterov = torch._foreach_lerp(gradients, momenta, group["momentum"])
         torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
 
         by_rows = defaultdict(list)

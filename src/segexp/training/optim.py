@@ -16,6 +16,8 @@ from segexp.plugins import construct, find_class, is_plugin, parameters_of
 from segexp.specs.train import OptimSpec
 from segexp.training.muon import Muon
 
+_MOMENTUM = 0.9
+_MUON_MOMENTUM = 0.85  # its usual 0.95 remembers too long for a run of a few hundred steps
 # Each maps the share of the decay that has passed to a share of the peak rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda passed: 1.0,
@@ -63,12 +65,14 @@ def build_optimizer(
     ]
     if is_plugin(spec.name):
         return _foreign_optimizer(spec, groups)
+    usual = _MUON_MOMENTUM if spec.name == "muon" else _MOMENTUM
+    momentum = usual if spec.momentum is None else spec.momentum
     if spec.name == "muon":
-        return Muon(groups, spec.lr, spec.momentum)
+        return Muon(groups, spec.lr, momentum)
     if spec.name == "sgd":
-        return torch.optim.SGD(groups, spec.lr, spec.momentum, fused=True)
+        return torch.optim.SGD(groups, spec.lr, momentum, fused=True)
     kind = torch.optim.Adam if spec.name == "adam" else torch.optim.AdamW
-    return kind(groups, spec.lr, (spec.momentum, 0.999), fused=True)
+    return kind(groups, spec.lr, (momentum, 0.999), fused=True)
 
 
 def _foreign_optimizer(spec: OptimSpec, groups: list[dict[str, Any]]) -> Optimizer:
