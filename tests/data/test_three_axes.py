@@ -271,3 +271,14 @@ def test_probabilities_come_back_to_the_slices_that_they_belong_to(
     inner = slice(math.ceil(6 / gap_mm), -math.ceil(6 / gap_mm))  # the ends are held, not sloped
     assert not found.isnan().any()
     np.testing.assert_allclose(found[inner], image.array[0, inner], atol=0.1)
+
+
+@pytest.mark.parametrize("option", ["spacing_mm", "slice_spacing_mm", "context_mm"])
+def test_any_member_that_goes_by_millimetres_refuses_a_bare_array(ramps, option):
+    bare = {"spacing_mm": None, "headerless_axes": "SPL"}
+    plan = opened(ramps, window_hu=(0, 100)).plan.model_copy(update=bare)
+    members = [Member(Echo(), p, TrainSpec()) for p in (plan, plan.model_copy(update={option: 4}))]
+    segmenter = Segmenter(members, Hardware(CPU, bf16=False), ScoringSpec(), False)
+    np.savez("bare.npz", image=np.ones((4, 16, 16), np.float32))
+    with pytest.raises(segexp.UserError, match="holds no spacing"):
+        segmenter.predict("bare.npz")

@@ -39,17 +39,21 @@ def conform(image: Volume, plan: Plan, check_intensities: bool = True) -> Volume
             f"{path} cannot be used: the run trained on pictures or arrays whose left, right, "
             "front and back are unknown. Give it files of that kind, or train on the raw scans."
         )
-    in_mm = plan.spacing_mm or plan.slice_spacing_mm or plan.context_mm
-    needs_geometry = in_mm or (plan.oriented and not plan.headerless_axes)
-    if needs_geometry and not image.has_geometry:
-        raise UserError(
-            f"{path} holds no spacing or orientation, and the run trained on scans that do. "
-            "Give it the original scan."
-        )
+    require_geometry(image, plan)
     for channel, intensity in zip(image.array, plan.intensity, strict=True):
         if check_intensities and (fault := unlike_training(bulk_of(channel), intensity)):
             raise UserError(f"{path} {fault} {_GO_AHEAD}")
     return image.sliced(plan.slice_axis)
+
+
+def require_geometry(image: Volume, plan: Plan) -> None:
+    """Refuses a picture or a bare array, if the plan goes by millimetres or by directions."""
+    needs_geometry = plan.needs_spacing or (plan.oriented and not plan.headerless_axes)
+    if needs_geometry and not image.has_geometry:
+        raise UserError(
+            f"{image.source.path} holds no spacing or orientation, and the run trained on scans "
+            "that do. Give it the original scan."
+        )
 
 
 def _from_unit_range(image: Volume, plan: Plan, check_intensities: bool) -> Volume:

@@ -17,7 +17,7 @@ from segexp.data.many_classes import MANY_CLASSES, class_softmax
 from segexp.data.planning.components import Postprocessing
 from segexp.errors import UserError
 from segexp.hardware import Hardware
-from segexp.inference.domain import read_frames
+from segexp.inference.domain import read_frames, require_geometry
 from segexp.inference.folding import folded
 from segexp.inference.sliding_window import interpolated, slide, sliding_window
 from segexp.models.network import Network
@@ -134,6 +134,7 @@ class Segmenter:
         prepared: dict[object, tuple[Grid, Tensor]] = {}
         inputs = []
         for plan in (member.plan for member in self.members):
+            require_geometry(image, plan)  # the scan was read by the first plan alone
             grid = Grid.of(image, plan)
             if (key := (grid, repr(plan.intensity))) not in prepared:
                 prepared[key] = grid, grid.images(image, plan).to(self.hardware.device)

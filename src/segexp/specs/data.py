@@ -187,6 +187,11 @@ class Plan(Spec):
         return " x ".join(map(str, self.patch_size))
 
     @property
+    def needs_spacing(self) -> bool:
+        """Whether anything is measured in millimetres."""
+        return bool(self.spacing_mm or self.slice_spacing_mm or self.context_mm)
+
+    @property
     def in_channels(self) -> int:
         return len(self.intensity) * (2 * self.context + 1) * self.repeat_channels
 
