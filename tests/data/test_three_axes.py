@@ -146,8 +146,9 @@ def test_what_cannot_apply_is_named(balls, tmp_path):
             np.savez(tmp_path / folder / f"c{seed}.npz", **{key: array})
     assert "one slice each" in refusal(tmp_path, spatial_dims=3)
     assert "slice_spacing_mm cannot apply" in refusal(tmp_path, slice_spacing_mm=2)
+    assert "Set it to null" in refusal(balls, spatial_dims=3, context=3, context_mm=5)
     assert ".nii would have 9600 slices" in refusal(balls, slice_spacing_mm=0.01)
-    with pytest.raises(segexp.UserError, match="needs model=unet3d"):
+    with pytest.raises(segexp.UserError, match=r"needs model=unet3d, or data\.spatial_dims=3"):
         DataSpec.parse({"patch_size": [8, 32, 32]})
 
 

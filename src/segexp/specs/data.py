@@ -77,7 +77,7 @@ class DataSpec(Spec):
     rare_share: Share = 0.33
     """Extra patches go to rare classes, until each is in its equal part of this share."""
     class_share: Share | None = None
-    """The share of patches placed on a class picked at random; by default 0.5 with many classes."""
+    """The share of patches put on a random class; by default 0.8 in 3D, 0.5 with many classes."""
     context: Annotated[int, Field(ge=0, le=8)] | Literal["auto"] = 0
     """In 2D, neighbouring slices on each side, given as extra channels; `auto` is 1 or 2."""
     context_mm: PositiveFloat | None = None
@@ -94,7 +94,9 @@ class DataSpec(Spec):
         if self.resize and self.spacing_mm:
             raise ValueError("Give data.resize or data.spacing_mm, and set the other to null.")
         if self.spatial_dims == 2 and isinstance(self.patch_size, tuple) and self.patch_size[2:]:
-            raise ValueError("A data.patch_size of three axes needs model=unet3d.")
+            raise ValueError(
+                "A data.patch_size of three axes needs model=unet3d, or data.spatial_dims=3."
+            )
         if self.window_hu and self.window_hu[0] >= self.window_hu[1]:
             raise ValueError("data.window_hu is [lowest, highest], such as [-125,275].")
         if self.window_hu and self.normalization not in (None, "window"):

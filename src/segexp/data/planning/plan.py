@@ -46,7 +46,9 @@ def make_plan(
             raise UserError(f"data.{option} cannot apply: these files hold no spacing.")
     neighbours = neighbouring_slices(spec, everyone, trained)
     if spec.context_mm and not neighbours["context"]:
-        raise UserError("data.context_mm has no effect without neighbouring slices in 2D.")
+        raise UserError(
+            "data.context_mm has no effect without neighbouring slices in 2D. Set it to null."
+        )
     settled = {
         "dataset": description.name,
         "synthetic": description.synthetic,
