@@ -76,9 +76,10 @@ def test_slices_are_the_normalised_image_and_the_class_indices(tmp_path):
 def test_anchors_lie_on_structures_and_favour_no_class(plain):
     dataset = opened(plain)
     case = cached_cases(dataset, dataset.cases("all"))[0]
-    rows, columns = case.anchors[1].T
+    anchors = case.marks[..., :2]
+    rows, columns = anchors[1].T
     assert np.bincount(case.read()[1, 1, rows, columns].astype(int)).tolist() == [0, 16, 16]
-    np.testing.assert_array_equal(case.anchors[0], case.anchors[1])  # slice 0 is empty
+    np.testing.assert_array_equal(anchors[0], anchors[1])  # slice 0 is empty
 
 
 def test_a_warm_start_and_other_folds_read_no_scan(plain, monkeypatch):

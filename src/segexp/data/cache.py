@@ -41,10 +41,6 @@ class CachedCase:
     # slice without one, they are a neighbour's, with class 0, or `IGNORED` if it is unannotated.
     marks: np.ndarray
 
-    @property
-    def anchors(self) -> np.ndarray:
-        return self.marks[..., :2]
-
     def read(self, *where: Any) -> np.ndarray:
         """A slice of each axis, or for the first any indices.
 

@@ -60,9 +60,13 @@ class Survey(BaseModel):
     def voxel_ml(self) -> float | None:
         return math.prod(self.spacing_mm) / 1000 if self.spacing_mm else None
 
+    def axis_order(self, slice_axis: SliceAxis) -> tuple[int, ...]:
+        """The axes that become slices, rows and columns."""
+        return _AXIAL_AXES[plane_of(self.shape, self.spacing_mm, slice_axis)]
+
     def sliced(self, slice_axis: SliceAxis) -> tuple[list[int], list[float] | None]:
         """The shape and spacing, with slices first."""
-        order = _AXIAL_AXES[plane_of(self.shape, self.spacing_mm, slice_axis)]
+        order = self.axis_order(slice_axis)
         spacing_mm = [self.spacing_mm[axis] for axis in order] if self.spacing_mm else None
         return [self.shape[axis] for axis in order], spacing_mm
 

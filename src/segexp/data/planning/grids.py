@@ -9,7 +9,6 @@ import numpy as np
 
 from segexp.data.survey import Survey
 from segexp.specs.data import DataSpec, SliceAxis
-from segexp.volumes.volume import plane_of
 
 _LONGEST_SIDE = 256  # larger slices are shrunk to about this, to keep runs cheap
 _WIDEST_STRUCTURES = 160  # and until a patch shows over half of their width
@@ -18,7 +17,6 @@ _LONGEST_PATCH_SIDE = {2: 128, 3: 96}
 _PATCH_STEP = {2: 32, 3: 16}
 _DEEPEST_PATCH = 32
 _NEIGHBOURS_APART = 3  # in the pixels at which the structures fit
-_AXES = {"axial": [0, 1, 2], "coronal": [1, 0, 2], "sagittal": [2, 0, 1]}
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Measures:
 
     @staticmethod
     def of(surveys: Sequence[Survey], slice_axis: SliceAxis) -> "Measures":
-        axes = np.array([_AXES[plane_of(s.shape, s.spacing_mm, slice_axis)] for s in surveys])
+        axes = np.array([survey.axis_order(slice_axis) for survey in surveys])
 
         def pick(values: list) -> np.ndarray:
             return np.take_along_axis(np.array(values, float), axes, axis=1)
