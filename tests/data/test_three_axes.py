@@ -16,7 +16,7 @@ from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
 from segexp.inference.segmenter import Member, Segmenter
-from segexp.models.build import training_flops_per_slice
+from segexp.models.build import training_flops_per_patch
 from segexp.models.network import Network
 from segexp.runs.job import Job, prepare
 from segexp.specs.augment import AugmentSpec
@@ -96,7 +96,7 @@ def test_neighbours_spread_out_where_the_structures_are_many_gaps_wide(tmp_path,
 def test_many_classes_get_more_steps_within_a_tenth_of_a_pflop(real_data):
     job = prepare(configure("data=synapse", f"data.root={real_data}/synapse-256"))
     plan = job.dataset.plan
-    flops = training_flops_per_slice(job.build_network(), plan) * job.samples_per_step
+    flops = training_flops_per_patch(job.build_network(), plan) * job.samples_per_step
     assert job.steps > 3000 and job.steps * flops <= 1e14
     assert (plan.context, plan.class_share) == (2, 0.5)
 
@@ -117,7 +117,7 @@ def test_the_default_budget_is_about_a_tenth_of_a_pflop(balls, anisotropy, depth
     grid = {"anisotropy": anisotropy, "patch_size": (depth, 96, 96)}
     dataset = opened(balls)
     job = Job(configure("model=unet3d"), dataset.planned_as(dataset.plan.model_copy(update=grid)))
-    flops = training_flops_per_slice(job.build_network(), job.dataset.plan)
+    flops = training_flops_per_patch(job.build_network(), job.dataset.plan)
     assert 0.05 < job.steps * job.samples_per_step * flops / 1e15 <= 0.1
 
 

@@ -14,7 +14,7 @@ import segexp
 from segexp import UserError, train
 from segexp.cli.compose import configure
 from segexp.hardware import Hardware
-from segexp.models.build import training_flops_per_slice
+from segexp.models.build import training_flops_per_patch
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.tables import read_table
 from segexp.runs import fitting
@@ -81,7 +81,7 @@ def test_any_network_trains_scores_and_predicts(plain, small_acdc, choices, tile
 
 def test_flops_are_the_same_whether_or_not_a_network_reads_values(plain):
     jobs = [job_of(*plain, f"model=ideas:{name}") for name in ("Plain", "ReadsValues")]
-    first, second = (training_flops_per_slice(j.build_network(), j.dataset.plan) for j in jobs)
+    first, second = (training_flops_per_patch(j.build_network(), j.dataset.plan) for j in jobs)
     assert first == second > 0
 
 
@@ -247,7 +247,7 @@ def test_stock_callbacks_have_their_effect_on_the_command_line(tiny):
 def test_equal_arithmetic_gives_the_larger_network_fewer_steps(tiny):
     jobs = [job_of(*tiny, "trainer.max_pflop=1e-4", f"model.width={width}") for width in (1, 3)]
     for job in jobs:
-        step = job.samples_per_step * training_flops_per_slice(
+        step = job.samples_per_step * training_flops_per_patch(
             job.build_network(), job.dataset.plan
         )
         assert 1e11 - step < job.steps * step <= 1e11

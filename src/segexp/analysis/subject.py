@@ -17,7 +17,7 @@ from segexp.inference.ensemble import find_runs
 from segexp.inference.loading import load_run
 from segexp.inference.segmenter import Segmenter
 from segexp.models.anatomy import Layer, trace_layers
-from segexp.models.build import training_flops_per_slice
+from segexp.models.build import training_flops_per_patch
 from segexp.models.layers import is_image_filter
 from segexp.records.folders import RunFolder
 from segexp.records.formats import Summary
@@ -78,7 +78,7 @@ class Subject:
     @cached_property
     def flops_per_patch(self) -> float:
         """Of training: forward and backward."""
-        return training_flops_per_slice(self.segmenter.network, self.segmenter.plan)
+        return training_flops_per_patch(self.segmenter.network, self.segmenter.plan)
 
     def read(self, case: Case) -> LabelledScan:
         return read_scan(self.dataset, case, self.segmenter.plan, check_intensities=False)

@@ -12,7 +12,7 @@ from segexp.analysis.filters import WHOLE_LAYER, similarity
 from segexp.analysis.gradients import Gradients
 from segexp.analysis.subject import Subject
 from segexp.models.anatomy import Layer
-from segexp.models.build import build_network, count_parameters, training_flops_per_slice
+from segexp.models.build import build_network, count_parameters, training_flops_per_patch
 from segexp.models.unet import UNet
 from segexp.models.uniform import fixable_layers
 from segexp.specs.network import InitSpec, ModelSpec
@@ -145,4 +145,4 @@ def _savings(subject: Subject, changes: dict[str, Any]) -> tuple[int, float]:
     with torch.device("meta"):
         network = build_network(slimmer, plan, spec.seed)
     parameters = subject.summary.parameters.trainable - count_parameters(network)["trainable"]
-    return parameters, 1 - training_flops_per_slice(network, plan) / subject.flops_per_patch
+    return parameters, 1 - training_flops_per_patch(network, plan) / subject.flops_per_patch

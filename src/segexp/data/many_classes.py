@@ -19,7 +19,7 @@ Shape = tuple[int, int]
 
 
 def class_softmax(logits: Tensor) -> Tensor:
-    """Over axis 1 of (batch, classes, rows, columns), in float32 and the faster memory layout."""
+    """Over axis 1 of (batch, classes, *size), in float32 and the faster memory layout."""
     if logits.shape[1] < MANY_CLASSES:
         return logits.to(torch.float32, memory_format=torch.contiguous_format).softmax(1)
     return logits.movedim(1, -1).softmax(-1, dtype=torch.float32).movedim(-1, 1)

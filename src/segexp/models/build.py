@@ -99,7 +99,7 @@ def count_parameters(network: nn.Module) -> dict[str, int]:
     }
 
 
-def training_flops_per_slice(network: Network, plan: Plan) -> float:
+def training_flops_per_patch(network: Network, plan: Plan) -> float:
     return training_cost(network, plan).flops
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from segexp.data.dataset import Dataset, open_dataset
 from segexp.errors import UserError
-from segexp.models.build import build_network, training_flops_per_slice
+from segexp.models.build import build_network, training_flops_per_patch
 from segexp.models.network import Network
 from segexp.models.pretraining.finetuning import load_whole, source_outputs
 from segexp.models.pretraining.transfer import Pretrained, transfer
@@ -52,7 +52,7 @@ class Job:
             return trainer.max_steps
         if trainer.max_pflop:
             network = build_network(self.spec, dataset.plan, self.spec.seed)
-            flops = self.samples_per_step * training_flops_per_slice(network, dataset.plan)
+            flops = self.samples_per_step * training_flops_per_patch(network, dataset.plan)
             return max(math.floor(trainer.max_pflop * 1e15 / flops), 1)
         if trainer.max_epochs:
             return math.ceil(trainer.max_epochs * dataset.patches_per_epoch / self.samples_per_step)
@@ -135,7 +135,7 @@ def prepare(spec: TrainSpec, dataset: Dataset | None = None) -> Job:
     network = job.build_network()
     if spec.model.encoder or spec.has_plugins:
         with explaining_failures(f"The network fails on a {job.dataset.plan.patch_text} patch"):
-            training_flops_per_slice(network, job.dataset.plan)
+            training_flops_per_patch(network, job.dataset.plan)
     if spec.callbacks.name != "none" or any(
         is_plugin(part.name) for part in (spec.loss, spec.optim, spec.augment)
     ):

@@ -19,7 +19,7 @@ from segexp.hardware import Hardware
 from segexp.inference.archive import keeping_label_maps
 from segexp.inference.segmenter import Member, Segmenter
 from segexp.metrics.cases import PROTOCOLS
-from segexp.models.build import build_network, count_parameters, training_flops_per_slice
+from segexp.models.build import build_network, count_parameters, training_flops_per_patch
 from segexp.records.checkpoint import network_weights, read_checkpoint
 from segexp.records.damage import damaged_records, table_digest
 from segexp.records.folders import RunFolder
@@ -50,7 +50,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
     network = build_network(spec, dataset.plan, spec.seed)
     network.load_state_dict(network_weights(checkpoint))
     patches_seen = progress["steps_done"] * job.samples_per_step
-    flops = patches_seen * training_flops_per_slice(network, dataset.plan)
+    flops = patches_seen * training_flops_per_patch(network, dataset.plan)
 
     splits = ("val", "test") if spec.test or _has_test_rows(folder) else ("val",)
     status, cards = progress["outcome"], []

@@ -7,7 +7,7 @@ import torch
 
 from segexp.data.grid import as_input
 from segexp.hardware import Hardware
-from segexp.models.build import count_parameters, training_flops_per_slice
+from segexp.models.build import count_parameters, training_flops_per_patch
 from segexp.runs.job import Job
 
 _TIMED_SECONDS = 0.2
@@ -26,7 +26,7 @@ def measure_cost(job: Job) -> Cost:
     trainer, plan, batch_size = job.spec.trainer, job.dataset.plan, job.samples_per_step
     hardware = Hardware.choose("cpu" if trainer.accelerator == "cpu" else "auto", trainer.precision)
     network = job.build_network()
-    flops = batch_size * training_flops_per_slice(network, plan)
+    flops = batch_size * training_flops_per_patch(network, plan)
     patches = _CPU_PATCHES if hardware.device.type == "cpu" else job.dataset.batch_size
     channels = len(plan.intensity) * (plan.patch[0] + 2 * plan.context)
     images = as_input(torch.randn(patches, channels, *plan.patch[1:], device=hardware.device), plan)

@@ -1,4 +1,4 @@
-"""Losses of float32 logits against class probabilities, both (batch, classes, rows, columns).
+"""Losses of float32 logits against class probabilities, both (batch, classes, *size).
 
 A pixel whose targets are all zero is ignored.
 """

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from segexp.data.modules.unlabelled import UnlabelledDataModule
-from segexp.models.build import training_flops_per_slice
+from segexp.models.build import training_flops_per_patch
 from segexp.records.checkpoint import network_weights
 from segexp.reporting.plots.restoration import PATCHES_DRAWN, draw_restoration
 from segexp.reporting.plots.run import SYNTHETIC_NOTE
@@ -68,4 +68,4 @@ class MaskedTask(PretrainingTask):
 
     @cached_property
     def _flops_per_patch(self) -> float:
-        return training_flops_per_slice(self.job.build_network(), self.job.scans.plan)
+        return training_flops_per_patch(self.job.build_network(), self.job.scans.plan)
