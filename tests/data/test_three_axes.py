@@ -16,7 +16,7 @@ from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
 from segexp.inference.segmenter import Member, Segmenter
-from segexp.models.build import training_flops_per_slice
+from segexp.models.build import training_flops_per_patch
 from segexp.models.network import Network
 from segexp.runs.job import Job, prepare
 from segexp.specs.augment import AugmentSpec
@@ -96,7 +96,7 @@ def test_neighbours_spread_out_where_the_structures_are_many_gaps_wide(tmp_path,
 def test_many_classes_get_more_steps_within_a_tenth_of_a_pflop(real_data):
     job = prepare(configure("data=synapse", f"data.root={real_data}/synapse-256"))
     plan = job.dataset.plan
-    flops = training_flops_per_slice(job.build_network(), plan) * job.samples_per_step
+    flops = training_flops_per_patch(job.build_network(), plan) * job.samples_per_step
     assert job.steps > 3000 and job.steps * flops <= 1e14
     assert (plan.context, plan.class_share) == (2, 0.5)
 
@@ -117,7 +117,7 @@ def test_the_default_budget_is_about_a_tenth_of_a_pflop(balls, anisotropy, depth
     grid = {"anisotropy": anisotropy, "patch_size": (depth, 96, 96)}
     dataset = opened(balls)
     job = Job(configure("model=unet3d"), dataset.planned_as(dataset.plan.model_copy(update=grid)))
-    flops = training_flops_per_slice(job.build_network(), job.dataset.plan)
+    flops = training_flops_per_patch(job.build_network(), job.dataset.plan)
     assert 0.05 < job.steps * job.samples_per_step * flops / 1e15 <= 0.1
 
 
@@ -146,8 +146,9 @@ def test_what_cannot_apply_is_named(balls, tmp_path):
             np.savez(tmp_path / folder / f"c{seed}.npz", **{key: array})
     assert "one slice each" in refusal(tmp_path, spatial_dims=3)
     assert "slice_spacing_mm cannot apply" in refusal(tmp_path, slice_spacing_mm=2)
+    assert "Set it to null" in refusal(balls, spatial_dims=3, context=3, context_mm=5)
     assert ".nii would have 9600 slices" in refusal(balls, slice_spacing_mm=0.01)
-    with pytest.raises(segexp.UserError, match="needs model=unet3d"):
+    with pytest.raises(segexp.UserError, match=r"needs model=unet3d, or data\.spatial_dims=3"):
         DataSpec.parse({"patch_size": [8, 32, 32]})
 
 
@@ -271,3 +272,14 @@ def test_probabilities_come_back_to_the_slices_that_they_belong_to(
     inner = slice(math.ceil(6 / gap_mm), -math.ceil(6 / gap_mm))  # the ends are held, not sloped
     assert not found.isnan().any()
     np.testing.assert_allclose(found[inner], image.array[0, inner], atol=0.1)
+
+
+@pytest.mark.parametrize("option", ["spacing_mm", "slice_spacing_mm", "context_mm"])
+def test_any_member_that_goes_by_millimetres_refuses_a_bare_array(ramps, option):
+    bare = {"spacing_mm": None, "headerless_axes": "SPL"}
+    plan = opened(ramps, window_hu=(0, 100)).plan.model_copy(update=bare)
+    members = [Member(Echo(), p, TrainSpec()) for p in (plan, plan.model_copy(update={option: 4}))]
+    segmenter = Segmenter(members, Hardware(CPU, bf16=False), ScoringSpec(), False)
+    np.savez("bare.npz", image=np.ones((4, 16, 16), np.float32))
+    with pytest.raises(segexp.UserError, match="holds no spacing"):
+        segmenter.predict("bare.npz")
