@@ -208,3 +208,8 @@ def test_distances_of_pictures_are_in_pixels(study):
     assert not [warning for warning in caveats(found) if "spacing" in warning]
     with pytest.raises(UserError, match=r"in pixels\. Use metric=hd95_px"):
         examined(study, metric="hd95_mm")
+
+
+def test_times_from_different_hardware_are_not_to_be_compared(study):
+    study.sweep({"a": Variant(), "b": Variant(summary={"hardware": "H100, bf16"})})
+    assert "different hardware (H100, bf16; no hardware)" in " ".join(caveats(examined(study)))

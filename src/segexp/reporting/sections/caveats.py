@@ -48,6 +48,11 @@ def _runs(scores: Scores) -> Iterator[str]:
             "Variants have runs in different folds, so their means in the tables of scores are "
             "over different patients. Compare them only by the verdicts, which use shared folds."
         )
+    if len(machines := {run.summary.hardware for run in scores.study.runs}) > 1:
+        yield (
+            f"Runs were trained on different hardware ({'; '.join(sorted(machines))}), so their "
+            "times cannot be compared."
+        )
     finished = scores.runs[scores.runs["status"] == "finished"]
     kinds = finished.groupby(["variant", "fold"])[["steps", "batch_size", "parameters"]].nunique()
     if mixed := list(kinds[kinds.max(axis=1) > 1].index.unique("variant")):
