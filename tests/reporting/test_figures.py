@@ -4,7 +4,7 @@ from matplotlib.text import Text
 
 from segexp.reporting.plots import run as run_figures
 from segexp.reporting.plots.confusion import confusion_matrices
-from segexp.reporting.plots.style import save_figure
+from segexp.reporting.plots.style import save_figure, wrapped
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -33,3 +33,15 @@ def test_every_class_has_a_legend_entry(tmp_path, monkeypatch):
     run_figures.draw_curves(tmp_path, [row], "")
     assert texts(saved[0].axes[1].get_legend()) >= {"_u", "[1]", r"\$x\$"}
     assert (tmp_path / "curves.key.txt").read_text("utf-8") == "[1] is 肝臓.\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("downsampling=conv", ["downsampling=conv"]),
+        ("downsampling=conv_channel", ["downsampling=", "conv_channel"]),
+        ("skip=repeat,init=orthogonal", ["skip=repeat,", "init=orthogonal"]),
+    ],
+)
+def test_a_long_name_breaks_between_words(name, lines):
+    assert wrapped(name, 20).splitlines() == lines

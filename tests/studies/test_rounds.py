@@ -234,3 +234,12 @@ def test_a_typed_margin_beats_the_files_and_stays_with_the_study(run_study):
     Path("sweep.yaml").write_text("margin: 0.05\ntune: none\n")
     assert margin("sweeps=sweep") == 0.05
     assert margin("sweeps=sweep", "margin=0.02") == 0.02
+
+
+def test_the_methods_say_what_the_network_was_shown(run_study):
+    shown = "data.spacing_mm=2", "data.patch_size=8", "data.context=1", "data.context_mm=5"
+    run_study("skip=none,repeat", "study=study", *shown, page=True)
+    assert (
+        "The input was patches of 8 x 8 from axial slices at 2 mm, each with its 2 neighbours "
+        "about 5 mm apart (intensity: zscore)."
+    ) in Path("outputs/study/report/paper/methods.txt").read_text()

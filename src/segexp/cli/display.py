@@ -27,21 +27,11 @@ def console() -> Console:
 
 
 def describe_plan(plan: Plan) -> str:
-    if plan.resize:
-        grid = "resized to {} x {}".format(*plan.resize)
-    else:
-        grid = f"at {plan.spacing_mm:g} mm" if plan.spacing_mm else "at their own pixel size"
-    gap = f", {plan.slice_spacing_mm:g} mm apart" if plan.slice_spacing_mm else ""
-    crop = ", cropped or padded to {} x {}".format(*plan.crop) if plan.crop else ""
     ignored = "" if plan.ignore_label is None else f"; id {plan.ignore_label} is ignored"
-    intensities = [
-        "window {:g} to {:g}".format(*one.window_hu) if one.window_hu else one.method
-        for one in plan.intensity
-    ]
     return (
         f"Classes: {', '.join(plan.scored_names)}{ignored}. "
-        f"Slices: {plan.slice_axis}, {grid}{gap}{crop}. "
-        f"Patch: {plan.patch_text}. Intensity: {', '.join(intensities)}."
+        f"Slices: {plan.slice_axis}, {plan.grid_text}. "
+        f"Patch: {plan.patch_text}. Intensity: {plan.intensity_text}."
     )
 
 

@@ -105,6 +105,7 @@ class Summary(BaseModel):
     patient_digests: dict[str, str] = {}  # of each training and validation patient's files
     protocol: str  # the conventions behind `cases.csv`, in words
     scoring: dict[str, Any] = {}  # the settings scored with; a change rescores without retraining
+    preprocessing: str | None = None  # the network's input, in words; None in format 1
     postprocessing: str | None = None  # in words; empty for none, and None in format 1
     tables: dict[str, str] = {}  # each CSV file's hash, by which damage shows
     scores: dict[str, SplitScores]  # by `val` and `test`; empty if the run diverged

@@ -87,6 +87,7 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
         patient_digests=_patient_digests(dataset),
         protocol=cards[0].protocol_words()["default"] if cards else PROTOCOLS["default"],
         scoring=scoring_fingerprint(job, splits),
+        preprocessing=dataset.plan.input_text,
         postprocessing=segmenter.postprocessing.describe(),
         tables={file.name: table_digest(file) for file in tables},
         scores={card.split: card.scores() for card in cards},

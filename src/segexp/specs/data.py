@@ -189,6 +189,35 @@ class Plan(Spec):
         return " x ".join(map(str, self.patch_size))
 
     @property
+    def grid_text(self) -> str:
+        """What is done to the slices."""
+        if self.resize:
+            grid = "resized to {} x {}".format(*self.resize)
+        else:
+            grid = f"at {self.spacing_mm:g} mm" if self.spacing_mm else "at their own pixel size"
+        gap = f", {self.slice_spacing_mm:g} mm apart" if self.slice_spacing_mm else ""
+        crop = ", cropped or padded to {} x {}".format(*self.crop) if self.crop else ""
+        return grid + gap + crop
+
+    @property
+    def intensity_text(self) -> str:
+        return ", ".join(
+            "window {:g} to {:g}".format(*one.window_hu) if one.window_hu else one.method
+            for one in self.intensity
+        )
+
+    @property
+    def input_text(self) -> str:
+        """For a paper's methods."""
+        context = f", each with its {2 * self.context} neighbours" if self.context else ""
+        if self.context_mm:
+            context += f" about {self.context_mm:.2g} mm apart"
+        return (
+            f"patches of {self.patch_text} from {self.slice_axis} slices {self.grid_text}{context} "
+            f"(intensity: {self.intensity_text})"
+        )
+
+    @property
     def needs_spacing(self) -> bool:
         """Whether anything is measured in millimetres."""
         return bool(self.spacing_mm or self.slice_spacing_mm or self.context_mm)

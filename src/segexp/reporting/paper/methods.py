@@ -12,6 +12,7 @@ from segexp.specs.naming import variant_name
 from segexp.statistics.stopping import OVERWHELMING_P
 
 _RECIPE = {
+    "Input": "the input was {}",
     "Network": "the network was {}",
     "Loss": "the loss was {}",
     "Optimiser": "the optimiser was {}",

@@ -97,9 +97,11 @@ def literal(name: object) -> str:
 
 
 def wrapped(name: str, characters: int = _LABEL_CHARACTERS) -> str:
-    """`literal`, on several lines. A long name breaks after the commas between its choices."""
+    """`literal`, on several lines. A long name breaks between its choices, and a long choice
+    before its value."""
     spaced = re.sub(", ?", ", ", name) if len(name) > characters else name
-    return literal(textwrap.fill(spaced, characters))
+    words = (w.replace("=", "= ") if len(w) > characters else w for w in spaced.split(" "))
+    return literal(textwrap.fill(" ".join(words), characters).replace("= ", "="))
 
 
 def legend_below(figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:

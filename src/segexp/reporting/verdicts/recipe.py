@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from segexp.errors import UserError
@@ -13,6 +14,7 @@ from segexp.typed_files import read_yaml
 
 Config = Mapping[str, Any]
 
+_BY_FOLD = {"Input": "preprocessing", "Post-processing": "postprocessing"}
 _NETWORKS = {"dynunet": "MONAI's DynUNet", "segresnet": "SegResNet", "swin_unetr": "Swin UNETR"}
 _OPTIMISERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "muon": "Muon"}
 _SCHEDULES = {
@@ -57,10 +59,10 @@ class Recipe:
         first = ordered.drop_duplicates("variant").set_index("variant")["run"]
         self.runs: dict[str, Run] = {name: first[name] for name in scores.present if name in first}
         self._items = {name: _items(run) for name, run in self.runs.items()}
-        for name, items in self._items.items():
-            if len({run.summary.postprocessing for run in scores.scored(name)} - {None}) > 1:
-                rule = items.get("Post-processing", "none").rstrip(".")
-                items["Post-processing"] = f"{rule} (in the first fold; each chooses its own)"
+        for (name, items), (topic, field) in product(self._items.items(), _BY_FOLD.items()):
+            if len({getattr(run.summary, field) for run in scores.scored(name)} - {None}) > 1:
+                rule = items.get(topic, "none").rstrip(".")
+                items[topic] = f"{rule} (in the first fold; each chooses its own)"
 
     @property
     def topics(self) -> list[str]:
@@ -105,9 +107,10 @@ class Recipe:
 
 
 def _items(run: Run) -> dict[str, str]:
-    summary, items = run.summary, {}
+    summary = run.summary
+    items = {"Input": summary.preprocessing} if summary.preprocessing else {}
     with suppress(UserError, KeyError, TypeError):  # the verdicts do not depend on this file
-        items = _from_config(read_yaml(run.folder.config))
+        items |= _from_config(read_yaml(run.folder.config))
     if summary.postprocessing is not None and summary.scores:
         items["Post-processing"] = summary.postprocessing or "none"
     if summary.unused_options:
