@@ -33,7 +33,7 @@ def augmented_discs(augmenter, seed=0, step=0):
     for label, (row, column) in enumerate([(-4, -11), (-4, 11), (11, 0)], start=1):
         labels[np.hypot(rows[:, None] - row, columns - column) < 6] = label
     window = torch.from_numpy(np.stack([3.0 * (labels > 0), labels])).half()
-    neighbours = 2 * augmenter.plan.context + 1
+    neighbours = augmenter.window_depth
     windows = window.expand(BATCH, neighbours, -1, -1, -1)
     return augmenter(windows, augmenter.draw(seed, step, BATCH))
 
