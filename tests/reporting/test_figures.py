@@ -39,6 +39,7 @@ def test_every_class_has_a_legend_entry(tmp_path, monkeypatch):
     ("name", "lines"),
     [
         ("downsampling=conv", ["downsampling=conv"]),
+        ("Ours, k = 3", ["Ours, k = 3"]),
         ("downsampling=conv_channel", ["downsampling=", "conv_channel"]),
         ("skip=repeat,init=orthogonal", ["skip=repeat,", "init=orthogonal"]),
     ],

@@ -100,8 +100,9 @@ def wrapped(name: str, characters: int = _LABEL_CHARACTERS) -> str:
     """`literal`, on several lines. A long name breaks between its choices, and a long choice
     before its value."""
     spaced = re.sub(", ?", ", ", name) if len(name) > characters else name
-    words = (w.replace("=", "= ") if len(w) > characters else w for w in spaced.split(" "))
-    return literal(textwrap.fill(" ".join(words), characters).replace("= ", "="))
+    words = (w.replace("=", "=\n") if len(w) > characters else w for w in spaced.split())
+    lines = " ".join(words).split("\n")
+    return literal("\n".join(textwrap.fill(line, characters) for line in lines))
 
 
 def legend_below(figure: Figure, names: Sequence[str], styles: Sequence[dict[str, Any]]) -> None:
