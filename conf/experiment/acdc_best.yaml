@@ -1,13 +1,12 @@
 # @package _global_
-# Five times the default's arithmetic: finer pixels, any orientation, and flips at test time.
+# Over three times the default's arithmetic: finer pixels, any orientation, and flips at test time.
 defaults:
   - override /data: acdc
   - override /augment: strong
 data:
   spacing_mm: 1.25
   patch_size: 128
-  batch_size: 16
 trainer:
-  max_epochs: 84
+  max_epochs: 80
 scoring:
   flips: true

@@ -7,4 +7,5 @@ model:
   depth: 5
   channels: 32
   max_channels: 96
+  decoder: slim
   deep_supervision: 2

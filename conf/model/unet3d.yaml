@@ -4,6 +4,7 @@ defaults:
   - unet
   - _self_
 model:
+  decoder: mirrored
   flat_levels: 1
 data:
   spatial_dims: 3

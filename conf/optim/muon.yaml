@@ -1,5 +1,6 @@
 name: muon
-lr: 0.012
+lr: 0.02
 weight_decay: 0.05
 schedule: linear
 warmup: 0.05
+hold: 0.3

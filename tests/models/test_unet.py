@@ -66,6 +66,7 @@ def test_a_groups_entries_all_differ(group, spatial_dims):
             "convs": st.integers(1, 3),
             "channels": st.sampled_from([8, 12]),
             "max_channels": st.sampled_from([None, 20]),
+            "decoder": st.sampled_from(["mirrored", "slim"]),
             "norm": st.sampled_from(list(NORMS)),
             "activation": st.sampled_from(list(ACTIVATIONS)),
             "output": st.sampled_from(["softmax", "sigmoid"]),
@@ -95,6 +96,15 @@ def test_an_odd_image_works_at_every_depth(depth):
 def convolutions(module):
     layers = [m for m in module.modules() if isinstance(m, nn.Conv2d)]
     return [(m.in_channels, m.out_channels, m.kernel_size[0]) for m in layers]
+
+
+@pytest.mark.parametrize(("decoder", "widths"), [("mirrored", [32, 16, 8]), ("slim", [8, 8, 8])])
+def test_the_decoders_channels_leave_the_encoder_as_it_is(decoder, widths):
+    network = UNet(depth=4, channels=8, decoder=decoder)
+    assert [convolutions(level.blocks)[-1][1] for level in network.decoder] == widths
+    plain = UNet(depth=4, channels=8)
+    torch.testing.assert_close(network.encoder.state_dict(), plain.encoder.state_dict())
+    assert network.spec.encoder_choices() == plain.spec.encoder_choices()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from monai.losses import DiceLoss
 from torchmetrics.functional import classification as exact
 
-from segexp.data.many_classes import class_softmax, resized_argmax
+from segexp.data.many_classes import class_softmax, likeliest_classes, resized_argmax
 from segexp.metrics.pixel import PixelMetrics
 from segexp.training.losses import BatchDice
 
@@ -17,7 +17,7 @@ def assert_likeliest(labels, scores, shape):
     """Ties may go either way."""
     resized = F.interpolate(scores.double(), shape, mode="bilinear")
     chosen = resized.gather(1, labels[:, None].long())[:, 0]
-    torch.testing.assert_close(chosen, resized.amax(1), rtol=0, atol=1e-6)
+    torch.testing.assert_close(chosen, resized.amax(1), rtol=4e-5, atol=0)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -29,6 +29,15 @@ def test_probabilities(shape, classes):
     probabilities = class_softmax(logits)
     torch.testing.assert_close(probabilities, logits.float().softmax(1))
     assert_likeliest(resized_argmax(probabilities, shape), probabilities, shape)
+
+
+@pytest.mark.parametrize("classes", [16, 118, 255])
+def test_the_likeliest_class_is_argmaxs_and_a_tie_goes_to_the_first(classes):
+    scores = torch.randint(40, (2, 30, 30, classes), generator=torch.Generator().manual_seed(0))
+    scores[0, 0, 0] = 0
+    scores[0, 0, 1, -1] = 40
+    probabilities = (scores / 40).movedim(-1, 1)
+    assert likeliest_classes(probabilities).tolist() == probabilities.argmax(1).tolist()
 
 
 def test_a_class_that_wins_only_between_two_pixels():

@@ -56,10 +56,12 @@ def test_muon_steps_as_torchs_does_on_the_flattened_kernel(shape, momentum):
     matrix = kernel.detach().flatten(1).clone().requires_grad_()
     start = matrix.detach().clone()
     ours = Muon([{"params": [kernel], "weight_decay": 0.1}], 0.01, momentum)
-    theirs = torch.optim.Muon([matrix], 0.01, 0.1, momentum, adjust_lr_fn="match_rms_adamw")
-    for _ in range(3):
-        kernel.grad = torch.randn_like(kernel)
-        matrix.grad = kernel.grad.flatten(1).clone()
+    theirs = torch.optim.Muon(
+        [matrix], 0.01, 0.1, momentum, ns_steps=3, adjust_lr_fn="match_rms_adamw"
+    )
+    for length in (1, 100, 0.01):  # of which ours takes no notice
+        kernel.grad = length * torch.randn_like(kernel)
+        matrix.grad = kernel.grad.flatten(1) / kernel.grad.norm()
         ours.step()
         theirs.step()
     # torch iterates in bf16.
@@ -100,6 +102,24 @@ def test_kernels_decay_and_nothing_else(name, spatial_dims):
     groups = build_optimizer(OptimSpec(name=name, weight_decay=0.1), network).param_groups
     decaying = {weight for group in groups if group["weight_decay"] for weight in group["params"]}
     assert decaying == {conv.weight for conv in convolutions(network)}
+
+
+@pytest.mark.parametrize(("name", "scale"), [("muon", 4), ("adamw", 1), ("sgd", 1)])
+def test_heads_gains_and_biases_learn_faster_only_beside_muon(name, scale):
+    network = UNet(depth=2, channels=4)
+    outer = network.input_layers(), network.logit_layers()
+    groups = build_optimizer(OptimSpec(name=name, lr=1), network, *outer).param_groups
+    rates = {weight: group["lr"] for group in groups for weight in group["params"]}
+    for key, weight in network.named_parameters():
+        assert rates[weight] == (scale if weight.ndim == 1 or key.startswith("head.") else 1)
+    assert groups[0]["lr"] == 1  # the one that the history shows
+
+
+def test_a_kernel_without_any_gradient_only_decays():
+    kernel = torch.ones(4, 4, 3, 3, requires_grad=True)
+    kernel.grad = torch.zeros_like(kernel)  # as behind a head that starts at zero
+    Muon([{"params": [kernel], "weight_decay": 0.5}], 0.1, 0.85).step()
+    torch.testing.assert_close(kernel, torch.full_like(kernel, 0.95))
 
 
 def test_muon_leaves_the_other_parameters_to_adamw():

@@ -147,10 +147,9 @@ class Augmenter:
         costs hardly more for a hundred classes than for two."""
         classes, ignores = len(self.plan.classes) + 1, self.plan.ignore_label is not None
         batch, depth = labels.shape[:2]
-        labels = labels.flatten(2)
         targets = places.new_zeros(batch, classes + ignores, depth, math.prod(self.plane))
-        for pixels, weights in self._sources(places):
-            found = labels.gather(2, pixels.expand(-1, depth, -1)).long()[:, None]
+        for sources, weights in self._sources(labels.flatten(2), places):
+            found = sources.long()[:, None]
             if ignores:
                 found.clamp_(max=classes)
             targets.scatter_add_(1, found, weights[:, None].expand_as(found))
@@ -158,18 +157,22 @@ class Augmenter:
             targets = targets[:, :-1] * (targets[:, -1:] == 0)
         return targets.flatten(2)
 
-    def _sources(self, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The window's pixels that each place is sampled from, and their weights."""
+    def _sources(self, labels: Tensor, places: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The labels that each place is sampled from, and their weights."""
         height, width = self.window_size
         columns, rows = (
-            ((along.flatten(1)[:, None] + 1) * (side / 2) - 0.5).clamp_(0, side - 1)
+            (along.flatten(1)[:, None] + 1).mul_(side / 2).sub_(0.5).clamp_(0, side - 1)
             for along, side in zip(places.unbind(-1), (width, height), strict=True)
         )
-        if not self.spec.soft_labels:
-            yield rows.round().long() * width + columns.round().long(), torch.ones_like(rows)
-            return
-        for (row, down), (column, across) in product(_ends(rows), _ends(columns)):
-            yield row * width + column, down * across
+        if self.spec.soft_labels:
+            top, left = rows.floor().clamp_(max=height - 2), columns.floor().clamp_(max=width - 2)
+            down, across = rows.sub_(top), columns.sub_(left)
+            corners = product([(0, 1 - down), (width, down)], [(0, 1 - across), (1, across)])
+            shares = [(row + column, a * b) for (row, a), (column, b) in corners]
+        else:
+            top, left, shares = rows.round(), columns.round(), [(0, torch.ones_like(rows))]
+        pixels = left.long().add_(top.long(), alpha=width).expand(-1, labels.shape[1], -1)
+        return ((labels[..., offset:].gather(2, pixels), weights) for offset, weights in shares)
 
     def _vary_appearance(self, images: Tensor, draws: tuple[Tensor, ...]) -> Tensor:
         spec = self.spec
@@ -190,9 +193,3 @@ class Augmenter:
             noise = self.noise_by_start[draws[Draw.NOISE_START].flatten().long()]
             images = images.addcmul(noise.view_as(images), draws[Draw.NOISE_LEVEL])
         return images
-
-
-def _ends(places: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The pixel before each place and the one after it, with their weights."""
-    past = places.frac()
-    return [(places.long(), 1 - past), (places.ceil().long(), past)]

@@ -26,7 +26,7 @@ def class_softmax(logits: Tensor) -> Tensor:
 
 
 def likeliest_classes(scores: Tensor) -> Tensor:
-    """`scores.argmax(1)`, which is many times slower on a CPU."""
+    """`argmax(1)` of float32 probabilities, which is many times slower on a CPU."""
     if scores.stride(1) == 1 or not scores.is_cpu:
         return _argmax(scores.movedim(1, -1))
     best = scores.amax(1)
@@ -81,6 +81,12 @@ def _sources(
 
 
 def _argmax(table: Tensor) -> Tensor:
-    """Of each row. numpy's is vectorised, and torch's on a CPU is not."""
-    found = torch.from_numpy(table.numpy().argmax(-1)) if table.is_cpu else table.argmax(-1)
-    return found.to(torch.uint8)
+    """Of each row of float32 probabilities. Those within 3e-5 of each other may count as tied.
+
+    On a CPU `argmax` is not vectorised, where `amax` is. Positive floats sort as their bits do, so
+    the class can ride in the lowest byte.
+    """
+    if not table.is_cpu:
+        return table.argmax(-1).to(torch.uint8)
+    classes = torch.arange(table.shape[-1], dtype=torch.int32)
+    return ~(table.view(torch.int32) | 255).bitwise_xor_(classes).amax(-1).to(torch.uint8)

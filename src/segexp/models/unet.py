@@ -135,7 +135,7 @@ class UNet(Network):
                 "number."
             )
         laterals = dict(zip(encoder.taps, encoder.channels, strict=True))
-        channels = [*model.channels_of(level_count), encoder.channels[-1]]
+        channels = [*model.decoder_channels(level_count), encoder.channels[-1]]
         self.decoder = nn.ModuleList(
             DecoderLevel(spec, level, channels[place + 1], laterals.get(place), channels[place])
             for place, level in reversed(list(enumerate(encoder.geometry[:-1])))

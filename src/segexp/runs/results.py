@@ -109,6 +109,8 @@ def write_results(job: Job, hardware: Hardware) -> Summary:
 
 def _has_test_rows(folder: RunFolder) -> bool:
     """Once scored, the test split is scored whenever the run is. Either record may be damaged."""
+    if not (folder.summary.exists() or folder.cases.exists()):
+        return False  # without importing pandas
     with suppress(UserError):
         return "test" in folder.read_summary().scoring
     with suppress(UserError, KeyError):

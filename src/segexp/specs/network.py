@@ -80,6 +80,8 @@ class ModelSpec(Spec):
     """The first level's channels, which double at each level; or a list, one per level."""
     max_channels: PositiveInt | None = None
     """A cap on that doubling."""
+    decoder: Literal["mirrored", "slim"] = "mirrored"
+    """Each decoder level has the encoder's channels there, or those of the first level."""
     convs: int = Field(2, ge=1, le=8)
     """Convolutions per block."""
     flat_levels: NonNegativeInt = 0
@@ -106,6 +108,10 @@ class ModelSpec(Spec):
     @property
     def level_channels(self) -> tuple[int, ...]:
         return self.channels_of(self.depth)
+
+    def decoder_channels(self, levels: int) -> tuple[int, ...]:
+        mirrored = self.channels_of(levels)
+        return mirrored[:1] * levels if self.decoder == "slim" else mirrored
 
     def channels_of(self, levels: int) -> tuple[int, ...]:
         if isinstance(self.channels, tuple):

@@ -32,7 +32,7 @@ SEGMENTATION_ONLY = (
 )
 NOT_FOR_CLASSIFIERS = (
     *SEGMENTATION_ONLY,
-    *("upsampling", "lateral", "skip.decoder", "model.flat_levels"),
+    *("upsampling", "lateral", "skip.decoder", "model.decoder", "model.flat_levels"),
 )
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchmetrics import MaxMetric, MinMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from segexp.models.layers import convolutions
 from segexp.models.pretraining.classifier import Classifier
 from segexp.models.pretraining.transfer import GREY_MEAN, GREY_STD
-from segexp.training.module import Optim, TaskModule
+from segexp.training.module import Optim, OuterLayers, TaskModule
 
 
 class ClassificationModule(TaskModule):
@@ -35,8 +35,8 @@ class ClassificationModule(TaskModule):
         images, labels = batch
         return F.cross_entropy(self(images), labels, label_smoothing=self.label_smoothing)
 
-    def outer_layers(self) -> list[nn.Module]:
-        return [*convolutions(self.network)[:1], self.network.head]
+    def outer_layers(self) -> OuterLayers:
+        return convolutions(self.network)[:1], [self.network.head]
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int = 0) -> None:
         images, labels = batch

@@ -14,7 +14,7 @@ from segexp.models.network import Network
 from segexp.seeds import forked_generators
 from segexp.specs.geometry import Geometry
 from segexp.specs.pretrain import MaskSpec
-from segexp.training.module import Optim, TaskModule
+from segexp.training.module import Optim, OuterLayers, TaskModule
 
 
 class MaskedModule(TaskModule):
@@ -40,8 +40,8 @@ class MaskedModule(TaskModule):
         images = batch["image"]
         return _error(images, *self(images))
 
-    def outer_layers(self) -> list[nn.Module]:
-        return [*self.network.input_layers(), *self.network.logit_layers()]
+    def outer_layers(self) -> OuterLayers:
+        return self.network.input_layers(), self.network.logit_layers()
 
     def validation_step(self, batch: Mapping[str, Tensor], batch_idx: int = 0) -> None:
         images = batch["image"]

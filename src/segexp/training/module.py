@@ -1,7 +1,7 @@
 """What the LightningModules of all tasks share: the step, the optimiser and its schedule."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
@@ -14,6 +14,7 @@ from segexp.specs.train import OptimSpec
 from segexp.training.optim import build_optimizer, build_schedule
 
 Optim = Choice | OptimSpec | Callable[[Iterable[nn.Parameter]], Optimizer]
+OuterLayers = tuple[Sequence[nn.Module], Sequence[nn.Module]]
 
 
 class TaskModule(pl.LightningModule):
@@ -26,8 +27,8 @@ class TaskModule(pl.LightningModule):
     def batch_loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
 
-    def outer_layers(self) -> list[nn.Module]:
-        """Those that read the image or write the logits."""
+    def outer_layers(self) -> OuterLayers:
+        """Those that read the image, and those that write the logits."""
         raise NotImplementedError
 
     def lr_scales(self) -> Mapping[nn.Module, float]:
@@ -43,7 +44,7 @@ class TaskModule(pl.LightningModule):
     def build_optimizer(self) -> Optimizer:
         if callable(self.optim):
             return self.optim(self.parameters())
-        return build_optimizer(self.optim, self, self.outer_layers(), self.lr_scales())
+        return build_optimizer(self.optim, self, *self.outer_layers(), self.lr_scales())
 
     def configure_optimizers(self) -> Any:
         optimizer, steps = self.build_optimizer(), self.trainer.estimated_stepping_batches

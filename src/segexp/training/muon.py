@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+_ITERATIONS = 3  # the usual five also lift the faintest directions, which gains nothing
 _ADAMW_BETAS = (0.9, 0.99)
 _ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that both share a rate
 
@@ -38,6 +38,9 @@ class Muon(torch.optim.Optimizer):
 
     def _orthogonal_step(self, group: dict[str, Any], kernels: list[Tensor]) -> None:
         gradients: Any = [kernel.grad for kernel in kernels]
+        # At unit length, so that one hard batch cannot take over the momentum.
+        lengths = torch._foreach_clamp_min(torch._foreach_norm(gradients), 1e-12)
+        gradients = torch._foreach_div(gradients, lengths)
         momenta = self._buffers("momentum", kernels, torch.zeros_like)
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         nesterov = torch._foreach_lerp(gradients, momenta, group["momentum"])
@@ -83,7 +86,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalising_factors(grams: Tensor) -> Tensor:
-    """For each X @ X.T, the matrix F such that F @ X has singular values of about 1.
+    """For each X @ X.T, the matrix F that takes all but the smallest singular values to about 1.
 
     Squaring doubles the range of values, so this needs float32.
     """

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from segexp.training.muon import Muon
 
 _MOMENTUM = 0.9
 _MUON_MOMENTUM = 0.85  # its usual 0.95 remembers too long for a run of a few hundred steps
+# Heads, gains and biases are far larger than kernel weights, and lag behind Muon at its own rate.
+_BESIDE_MUON = 4
 # Each maps the share of the decay that has passed to a share of the peak rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda passed: 1.0,
@@ -43,21 +45,26 @@ def build_schedule(optimizer: Optimizer, spec: OptimSpec, total_steps: int) -> L
 def build_optimizer(
     spec: OptimSpec,
     module: nn.Module,
-    outer_layers: Iterable[nn.Module] = (),
+    input_layers: Sequence[nn.Module] = (),
+    logit_layers: Sequence[nn.Module] = (),
     lr_scales: Mapping[nn.Module, float] | None = None,
 ) -> Optimizer:
-    """Muon leaves `outer_layers`, which read the image or write the logits, to AdamW.
+    """Muon leaves the layers that read the image or write the logits to AdamW.
 
     `lr_scales` gives parts of the module a multiple of the rate.
     """
-    hidden = _hidden_kernels(module, outer_layers) if spec.name == "muon" else set()
+    hidden, quick = set(), set()
+    if spec.name == "muon":
+        hidden = _full_kernels(module) - _weights_of([*input_layers, *logit_layers])
+        quick = _weights_of(logit_layers) | {p for p in module.parameters() if p.ndim == 1}
     scales = {p: scale for part, scale in (lr_scales or {}).items() for p in part.parameters()}
     kernels = {layer.weight for layer in convolutions(module)}
     members = defaultdict(list)
     for weight in module.parameters():
         if weight.requires_grad:
             decays = spec.name in ("sgd", "adam") or weight.ndim == 2 or weight in kernels
-            members[weight in hidden, decays, scales.get(weight, 1.0)].append(weight)
+            scale = scales.get(weight, 1.0) * (_BESIDE_MUON if weight in quick else 1)
+            members[weight in hidden, decays, scale].append(weight)
     groups = [
         {"params": weights, "lr": spec.lr * scale, "weight_decay": spec.weight_decay * decays}
         | ({"orthogonal": orthogonal} if spec.name == "muon" else {})
@@ -96,8 +103,11 @@ def _decay_kernels(optimizer: Optimizer, *_: object) -> None:
             torch._foreach_mul_(group["params"], 1 - group["lr"] * group["kernel_decay"])
 
 
-def _hidden_kernels(module: nn.Module, outer_layers: Iterable[nn.Module]) -> set[Tensor]:
-    """Depthwise kernels are left out too."""
-    outer = {weight for layer in outer_layers for weight in layer.parameters()}
+def _full_kernels(module: nn.Module) -> set[Tensor]:
+    """All but the depthwise ones."""
     kernels = [layer.weight for layer in convolutions(module)]
-    return {kernel for kernel in kernels if min(kernel.shape[:2]) > 1} - outer
+    return {kernel for kernel in kernels if min(kernel.shape[:2]) > 1}
+
+
+def _weights_of(layers: Iterable[nn.Module]) -> set[Tensor]:
+    return {weight for layer in layers for weight in layer.parameters()}

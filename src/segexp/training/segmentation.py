@@ -28,7 +28,7 @@ from segexp.specs.presets import Choice, choose
 from segexp.specs.train import LossSpec, OptimSpec, ScoringSpec, TrainSpec
 from segexp.training.foreign_losses import ForeignLoss
 from segexp.training.losses import BatchDice, Loss, build_loss, supervise
-from segexp.training.module import Optim, TaskModule
+from segexp.training.module import Optim, OuterLayers, TaskModule
 from segexp.user_code import user_code, warn_if_edited
 from segexp.volumes.volume import as_stored
 
@@ -119,8 +119,8 @@ class SegmentationModule(TaskModule):
             targets = _targets(labels, outputs[0], self.ignore_index)
             return supervise(self.loss, outputs, targets, masked=True)
 
-    def outer_layers(self) -> list[nn.Module]:
-        return [*self.adapter.input_layers(), *self.adapter.logit_layers()]
+    def outer_layers(self) -> OuterLayers:
+        return self.adapter.input_layers(), self.adapter.logit_layers()
 
     def lr_scales(self) -> Mapping[nn.Module, float]:
         if not isinstance(self.network, UNet):

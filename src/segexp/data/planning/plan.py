@@ -20,7 +20,7 @@ _FEW_CLASSES = 4  # more are seldom all in one slice
 _CLASS_SHARE_AMONG_MANY = 0.5
 _MOST_STEPS_FOR_CLASSES = 1.65  # times the usual: 0.1 PFLOP with the largest patch
 _VOXELS_PER_BATCH = 2**18  # in 3D
-_VOXELS_PER_USUAL_STEP = 3 * 2**17  # the default 3D U-Net takes 0.1 PFLOP for 3,000 of these
+_VOXELS_PER_USUAL_STEP = 280_000  # the default 3D U-Net takes 0.1 PFLOP for 4,200 of these
 
 
 def make_plan(

@@ -92,7 +92,7 @@ class Reader:
     window_hu: tuple[float, float] | None = None
     named_splits: Mapping[str, NamedSplit] = {}
     default_split = "kfold"
-    default_steps = 3000
+    default_steps = 4200
     headerless_axes: str | None = None  # the directions of bare arrays' axes, such as "SPL"
     headerless_windowed = False  # they hold `window_hu` as [0, 1], which `read` must undo
     cardiac = False  # one structure, with no left and right twins
