@@ -3,6 +3,7 @@
 defaults:
   - override /data: synapse
   - override /augment: upright
+  - override /model: unet_mirrored
 data:
   context: 3
   context_mm: 5

@@ -1,10 +1,9 @@
 # @package _global_
 # The same U-Net on blocks of slices. Each level's kernel and stride follow from the plan.
 defaults:
-  - unet
+  - unet_mirrored
   - _self_
 model:
-  decoder: mirrored
   flat_levels: 1
 data:
   spatial_dims: 3
