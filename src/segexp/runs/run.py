@@ -1,6 +1,7 @@
 """One run of any task, from start to finish: lock the folder, train, score and write."""
 
 import logging
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from segexp.files import file_lock, write_text
 from segexp.hardware import Hardware
+from segexp.lanes import giving_way
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.damage import checkpoint_damage
 from segexp.records.folders import RunFolder
@@ -49,7 +51,9 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
         with rank.joined():
             follow()
     waiting = f"Another process is working in {folder.path}. Waiting for it."
-    with file_lock(folder.lock, waiting_message=waiting):
+    with ExitStack() as held:
+        with giving_way():
+            held.enter_context(file_lock(folder.lock, waiting_message=waiting))
         if summary := task.finished_summary():  # by the process that held the lock
             return summary
         repair(job)
