@@ -17,7 +17,7 @@ def assert_likeliest(labels, scores, shape):
     """Ties may go either way."""
     resized = F.interpolate(scores.double(), shape, mode="bilinear")
     chosen = resized.gather(1, labels[:, None].long())[:, 0]
-    torch.testing.assert_close(chosen, resized.amax(1), rtol=4e-5, atol=0)
+    torch.testing.assert_close(chosen, resized.amax(1), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -37,7 +37,9 @@ def test_the_likeliest_class_is_argmaxs_and_a_tie_goes_to_the_first(classes):
     scores[0, 0, 0] = 0
     scores[0, 0, 1, -1] = 40
     probabilities = (scores / 40).movedim(-1, 1)
-    assert likeliest_classes(probabilities).tolist() == probabilities.argmax(1).tolist()
+    probabilities[0, -1, 0, 2] = probabilities[0, :, 0, 2].max().nextafter(torch.tensor(2.0))
+    for layout in (probabilities, probabilities.contiguous()):
+        assert likeliest_classes(layout).tolist() == probabilities.argmax(1).tolist()
 
 
 def test_a_class_that_wins_only_between_two_pixels():

@@ -26,16 +26,13 @@ def class_softmax(logits: Tensor) -> Tensor:
 
 
 def likeliest_classes(scores: Tensor) -> Tensor:
-    """`argmax(1)` of float32 probabilities, which is many times slower on a CPU."""
-    if scores.stride(1) == 1 or not scores.is_cpu:
-        return _argmax(scores.movedim(1, -1))
-    best = scores.amax(1)
-    searching = scores[:, 0] < best
-    index = searching.to(torch.uint8)
-    for plane in scores.unbind(1)[1:-1]:
-        searching &= plane < best
-        index += searching
-    return index
+    """`argmax(1)` of float32 probabilities, which a CPU does not vectorise as it does `amax`."""
+    if not scores.is_cpu:
+        return scores.argmax(1).to(torch.uint8)
+    bits = scores.view(torch.int32)  # which sort as positive floats do, and sooner
+    shortfalls = bits - bits.amax(1, keepdim=True)  # negative but for the best, whose rank shows
+    ranks = 255 - torch.arange(scores.shape[1], dtype=torch.int32)
+    return ~shortfalls.movedim(1, -1).bitwise_or_(ranks).amax(-1).to(torch.uint8)
 
 
 def resized_argmax(scores: Tensor, shape: Shape) -> Tensor:
@@ -45,7 +42,7 @@ def resized_argmax(scores: Tensor, shape: Shape) -> Tensor:
 
 def _resized_slice(scores: Tensor, shape: Shape) -> Tensor:
     table = scores.movedim(0, -1).flatten(0, 1).float()  # a row for each pixel
-    best = _argmax(table).view(scores.shape[1:])
+    best = likeliest_classes(table).view(scores.shape[1:])
     if best.shape == shape:
         return best
     sources, weights = _bilinear(tuple(best.shape), shape, best.device)
@@ -55,7 +52,7 @@ def _resized_slice(scores: Tensor, shape: Shape) -> Tensor:
     places, block = mixed.nonzero()[:, 0], _PIXELS_PER_BLOCK[best.device.type]
     blocks = (one.index_select(0, places).split(block) for one in (sources, weights))
     likeliest = [
-        _argmax(F.embedding_bag(pixels, table, per_sample_weights=shares, mode="sum"))
+        likeliest_classes(F.embedding_bag(pixels, table, per_sample_weights=shares, mode="sum"))
         for pixels, shares in zip(*blocks, strict=True)
     ]
     return labels.index_copy_(0, places, torch.cat(likeliest)).view(shape)
@@ -78,15 +75,3 @@ def _sources(
     places = (centres - 0.5).clamp(0, size - 1)[:, None]
     sources = places.long() + torch.tensor(sides, device=device)
     return sources.clamp(max=size - 1), (1 - (places - sources).abs()).float()
-
-
-def _argmax(table: Tensor) -> Tensor:
-    """Of each row of float32 probabilities. Those within 3e-5 of each other may count as tied.
-
-    On a CPU `argmax` is not vectorised, where `amax` is. Positive floats sort as their bits do, so
-    the class can ride in the lowest byte.
-    """
-    if not table.is_cpu:
-        return table.argmax(-1).to(torch.uint8)
-    classes = torch.arange(table.shape[-1], dtype=torch.int32)
-    return ~(table.view(torch.int32) | 255).bitwise_xor_(classes).amax(-1).to(torch.uint8)
