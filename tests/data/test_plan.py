@@ -113,7 +113,7 @@ def test_folds_with_other_windows_and_grids_form_an_ensemble(tmp_path):
     root = write_cases(tmp_path / "data", [body(seed, ct=True) for seed in range(5)])
     runs = [
         train_on(root, "data.window_hu=[-100,200]"),
-        train_on(root, "data.fold=1", "data.window_hu=[50,1050]", "data.spacing_mm=2"),
+        train_on(root, "data.fold=1", "data.window_hu=[50,1050]", "data.spacing_mm=2", steps=120),
     ]
     image, truth = body(9, ct=True)
     ensemble = segexp.load_run(*(run.path for run in runs))

@@ -51,8 +51,7 @@ def test_a_failed_run_costs_only_itself_and_the_next_command_does_only_that(
 
 def test_a_search_runs_its_trials_and_names_the_best(quick, capsys):
     pytest.importorskip("optuna")
-    search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=2", "trainer.max_steps=3"]
-    search.append("init.heads=scheme")  # so that three steps give different scores
+    search = ["hydra/sweeper=search", "hydra.sweeper.n_trials=2", "trainer.max_steps=30"]
     assert train.main(["-m", *quick, *search, "optim.momentum=interval(0,0.99)"]) == 0
     trials = {
         folder.read_summary().scores["val"].mean_dice: read_yaml(folder.config)["optim"]["momentum"]
