@@ -9,6 +9,7 @@ patch and the batch size, in 2D or 3D. Its last line of output is JSON.
 
 import argparse
 import json
+import multiprocessing
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -177,6 +178,7 @@ def main():
     set_track_meta(not options.tuned)
     sampler = torch.utils.data.RandomSampler(data, num_samples=options.steps * setup.batch_size)
     on_gpu = DEVICE == "cuda"
+    multiprocessing.set_start_method("fork")  # or each loader process gets a pickled cache
     loader = DataLoader(
         data, options.workers, batch_size=setup.batch_size, sampler=sampler, pin_memory=on_gpu
     )

@@ -102,7 +102,7 @@ def best_against_best(noise, shifts, curve, patients, folds, studies, seed=0):
         best.append(dice[np.arange(studies), chosen])
         finished = np.ma.masked_less(dice, _COLLAPSED).mean(axis=(2, 3))[..., None].tolist()
         ladders = (dict(enumerate(means)) for means in finished)
-        tunings.append(list(map(Tuning, ladders, chosen, [True] * studies)))
+        tunings.append(list(map(Tuning, ladders, chosen, [True] * studies, strict=True)))
     found = stack([estimate(best[1], best[0], np.arange(patients))])
     doubts = _doubts(doubt_that_withholds, tunings, found)
     return {

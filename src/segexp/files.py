@@ -92,7 +92,7 @@ def is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return not _acquire(file, portalocker.LOCK_SH | portalocker.LOCK_NB)
-    except (OSError, LocksUnsupported):
+    except OSError, LocksUnsupported:
         return False
 
 

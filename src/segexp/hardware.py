@@ -27,7 +27,7 @@ class Hardware:
     def choose(
         accelerator: str = "auto",
         precision: str = "auto",
-    ) -> "Hardware":
+    ) -> Hardware:
         if usable_gpus(accelerator):
             device, native = "cuda", torch.cuda.is_bf16_supported(including_emulation=False)
         else:

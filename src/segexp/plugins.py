@@ -5,6 +5,7 @@ import pkgutil
 import site
 import sysconfig
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +43,8 @@ def find_class_or_function(name: str, base: Any) -> Callable[..., Any]:
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
+    """Annotations stay unevaluated, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
 
 
 def construct(name: str, kind: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

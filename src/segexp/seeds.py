@@ -24,7 +24,7 @@ def random_stream(seed: int, stream: str, position: int | str = 0) -> np.random.
     return np.random.default_rng(derive_seed(seed, stream, position))
 
 
-def seed_global_generators(seed: int, device: "torch.device | None" = None) -> None:
+def seed_global_generators(seed: int, device: torch.device | None = None) -> None:
     """Dropout draws from torch's, and users' code may draw from Python's or numpy's."""
     import torch
 
@@ -36,7 +36,7 @@ def seed_global_generators(seed: int, device: "torch.device | None" = None) -> N
 
 
 @contextmanager
-def forked_generators(seed: int, device: "torch.device | None" = None) -> Iterator[None]:
+def forked_generators(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators for this block, and leave them as they were."""
     import torch
 

@@ -216,7 +216,7 @@ def _read(file: Path) -> bytes:
 def _parse(source: bytes) -> ast.Module:
     try:
         return ast.parse(source)
-    except (SyntaxError, ValueError):  # importing it will say where
+    except SyntaxError, ValueError:  # importing it will say where
         return ast.Module([ast.Expr(ast.Constant(source))], [])
 
 

@@ -46,7 +46,7 @@ def test_the_resnet50_encoder_gives_timms_own_features():
     pictures = torch.rand(2, 1, 64, 96).repeat(1, 3, 1, 1)
     mean, std = (torch.tensor(theirs.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     expected = theirs.forward_intermediates((pictures - mean) / std, intermediates_only=True)
-    assert all(map(torch.equal, network.encoder((pictures - mean) / std), expected))
+    assert all(map(torch.equal, network.encoder((pictures - mean) / std), expected, strict=True))
     torch.testing.assert_close(
         network.encoder(network.rescale(pictures)), expected, atol=1e-3, rtol=1e-3
     )

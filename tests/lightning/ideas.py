@@ -1,6 +1,7 @@
 """What researchers bring."""
 
 import random
+from typing import TYPE_CHECKING
 
 import pytorch_lightning as pl
 import torch
@@ -8,6 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from segexp.models.sampling import Downsampling, MaxPool, Upsampling
+
+if TYPE_CHECKING:
+    from segexp.specs.network import ModelSpec
+
+
+class Annotated(nn.Conv2d):
+    def __init__(self, in_channels: int, out_channels: int, model: ModelSpec):
+        super().__init__(in_channels, out_channels, 2 * model.convs + 1, padding="same")
 
 
 class Plain(nn.Module):

@@ -99,6 +99,11 @@ def test_a_blocks_fixed_and_zero_kernels_survive_init(tiny):
     assert (blur.weight == 0.5).all() and not fade_in.weight.any()
 
 
+def test_a_blocks_annotations_may_name_what_only_a_type_checker_imports(tiny):
+    network = job_of(*tiny, "block=ideas:Annotated").build_network()
+    assert network.decoder[0].blocks[0].branch.kernel_size == (5, 5)
+
+
 def test_of_outputs_of_one_size_the_deepest_is_the_prediction(plain):
     options = "model.options={features:[4,4,4,4,4,4],deep_supervision:true}"
     network = job_of(*plain, "model=monai.networks.nets:BasicUNetPlusPlus", options).build_network()

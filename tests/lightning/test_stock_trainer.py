@@ -217,7 +217,7 @@ def test_our_data_train_a_users_module(data):
 def test_our_module_trains_on_a_users_loader(axes, as_batch, loss):
     torch.manual_seed(0)
     images, labels = discs(axes=axes)
-    loader = DataLoader(list(map(as_batch, images, labels)), 4)
+    loader = DataLoader(list(map(as_batch, images, labels, strict=True)), 4)
     network = nets.UNet(axes, 1, 2, (4, 8), (2,), norm="batch")
     module, fitter = SegmentationModule(network, loss, {"lr": 0.05}), trainer(max_steps=60)
     fitter.fit(module, loader)

@@ -32,7 +32,8 @@ def random_case(seed):
     for labels in maps:
         for label in (1, 2, 3, 1, 2):
             low = rng.integers(shape)
-            labels[tuple(map(slice, low, low + rng.integers(1, 10, len(shape))))] = label
+            high = low + rng.integers(1, 10, len(shape))
+            labels[*map(slice, low, high, strict=True)] = label
         labels.flat[rng.choice(labels.size, 3, replace=False)] = (1, 2, 3)
     return *maps, rng.uniform(0.5, 4, len(shape))
 

@@ -59,7 +59,9 @@ def test_a_step_moves_every_kernel(choices):
     batch = torch.randn(2, 1, *PLAN.patch_size), torch.randint(3, (2, *PLAN.patch_size))
     module.batch_loss(batch).backward()
     module.build_optimizer().step()
-    assert not any(map(torch.equal, before, (conv.weight for conv in convolutions(network))))
+    assert not any(
+        map(torch.equal, before, (conv.weight for conv in convolutions(network)), strict=True)
+    )
     assert network.needs_sliding_window()
     torch.testing.assert_close(
         folded(network)(batch[0]), network.eval()(batch[0]), atol=1e-3, rtol=1e-3

@@ -84,7 +84,7 @@ def print_ending(runs: Sequence[RunState]) -> None:
         terminal.print("The same command continues the failed runs.")
 
 
-def print_dry_run(runs: Sequence[RunState], costs: Mapping[RunState, "Cost"], at_once: int) -> None:
+def print_dry_run(runs: Sequence[RunState], costs: Mapping[RunState, Cost], at_once: int) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column("Variant", overflow="fold")
     for heading in ("Fold", "Seed", "Parameters", "Steps", "PFLOP", "Time"):

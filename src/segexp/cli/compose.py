@@ -102,7 +102,7 @@ def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
     return spec
 
 
-def fit(*overrides: str, config_dir: str | Path | None = None) -> "RunFolder":
+def fit(*overrides: str, config_dir: str | Path | None = None) -> RunFolder:
     """Train from Python, as `fit("data=acdc", "data.root=ACDC", "skip=repeat")`."""
     with env_file():
         spec = configure(*overrides, config_dir=config_dir)

@@ -144,7 +144,7 @@ def _print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None
     lines = [[" ".join(cell.split()) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+        print("  ".join(map(str.ljust, line, widths, strict=True)).rstrip())
     print()
 
 

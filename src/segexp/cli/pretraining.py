@@ -81,7 +81,7 @@ def _describe_data(job: Any) -> Iterator[str]:
         )
 
 
-def _print_summary(summary: "PretrainingSummary") -> None:
+def _print_summary(summary: PretrainingSummary) -> None:
     classified = summary.classes is not None
     table = Table("Kept in encoders/", box=box.SIMPLE_HEAD)
     for heading in ("Images seen", *(("Top-1", "Top-5") if classified else ("Error", "PFLOP"))):

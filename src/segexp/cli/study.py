@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def run_study(sweeper: "plugins.StudySweeper", arguments: Sequence[str]) -> None:
+def run_study(sweeper: plugins.StudySweeper, arguments: Sequence[str]) -> None:
     grid, compose = expand(sweeper.files, arguments), _composer(sweeper)
     specs = [cell.first_spec(grid) for cell in compose_cells(grid, compose)]
     launcher = choose_launcher(sweeper.launcher)
@@ -74,7 +74,7 @@ def run_study(sweeper: "plugins.StudySweeper", arguments: Sequence[str]) -> None
     return None
 
 
-def run_trials(plugin: "plugins.LocalLauncher", trials: Sequence[Sequence[str]]) -> list[JobReturn]:
+def run_trials(plugin: plugins.LocalLauncher, trials: Sequence[Sequence[str]]) -> list[JobReturn]:
     """For other sweepers, such as Optuna's. Each trial returns its validation Dice."""
     configs = [_composer(plugin)(list(overrides)) for overrides in trials]
     specs = [
@@ -112,12 +112,12 @@ def run_trials(plugin: "plugins.LocalLauncher", trials: Sequence[Sequence[str]])
 class _Session(ExitStack):
     """Carries out rounds of runs, and tells this terminal and other ones how they stand."""
 
-    def __init__(self, launcher: Launcher, studies: Sequence["Path"]) -> None:
+    def __init__(self, launcher: Launcher, studies: Sequence[Path]) -> None:
         super().__init__()
         self.launcher, self.studies = launcher, studies
         self.launched: list[RunState] = []
 
-    def __enter__(self) -> "_Session":
+    def __enter__(self) -> _Session:
         self._announcers = {study: self.enter_context(announcing(study)) for study in self.studies}
         return self
 
@@ -153,7 +153,7 @@ class _Session(ExitStack):
             self.launcher.run(runs, on_change)
 
 
-def _composer(plugin: "plugins.StudySweeper | plugins.LocalLauncher") -> Compose:
+def _composer(plugin: plugins.StudySweeper | plugins.LocalLauncher) -> Compose:
     composed: dict[tuple[str, ...], tuple[DictConfig, Any]] = {}
     hydra = HydraConfig.instance()
 
@@ -174,7 +174,7 @@ def _composer(plugin: "plugins.StudySweeper | plugins.LocalLauncher") -> Compose
     return compose
 
 
-def _dry_run(schedules: Sequence["Schedule"], launcher: Launcher) -> None:
+def _dry_run(schedules: Sequence[Schedule], launcher: Launcher) -> None:
     import torch
 
     from segexp.studies.estimate import Cost, measure_cost
@@ -207,7 +207,7 @@ def _kind(run: RunState) -> str:
     return repr((spec.model_dump(include=set(NetworkSpec.model_fields)), step, devices))
 
 
-def _report(schedules: Sequence["Schedule"], *, is_new: bool) -> None:
+def _report(schedules: Sequence[Schedule], *, is_new: bool) -> None:
     from segexp.reporting.report import print_report, write_report
     from segexp.specs.report import ReportSpec
     from segexp.tracking.wandb_run import mirror_report

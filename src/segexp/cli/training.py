@@ -1,9 +1,11 @@
 """`train` on the command line, through Hydra's own entry point and flags."""
 
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
+from unittest.mock import patch
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -76,12 +78,13 @@ def run_hydra(
             mistakes.append(error)
 
     register_plugins(overrides)
-    earlier, sys.argv = sys.argv, argv
-    try:
-        with explaining_mistakes(kind), environment({"HYDRA_FULL_ERROR": "1"}):
-            hydra.main(str(CONF), config_name, version_base="1.3")(quiet_task)()
-    finally:
-        sys.argv = earlier
+    with (
+        explaining_mistakes(kind),
+        environment({"HYDRA_FULL_ERROR": "1"}),
+        patch.object(sys, "argv", argv),
+        patch.object(ArgumentParser, "_check_help"),  # one of Hydra's is no string
+    ):
+        hydra.main(str(CONF), config_name, version_base="1.3")(quiet_task)()
     if mistakes:
         raise mistakes[0]
 

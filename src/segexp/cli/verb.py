@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from segexp.allocator import keep_freed_memory
 from segexp.environment import environment
@@ -18,7 +18,6 @@ from segexp.errors import UserError, unknown_name
 if TYPE_CHECKING:
     from segexp.specs.base import Spec
 
-Options = TypeVar("Options", bound="Spec")
 
 MISTAKE, INTERRUPTED = 2, 130
 
@@ -76,7 +75,7 @@ def wants_help(arguments: Sequence[str]) -> bool:
 
 
 def print_help(
-    doc: str | None, kind: type["Spec"], extra: str = "", unused: Sequence[str] = ()
+    doc: str | None, kind: type[Spec], extra: str = "", unused: Sequence[str] = ()
 ) -> int:
     """`doc` is the verb's docstring: its job, then its examples."""
     options = {key: text for key, text in described_options(kind) if key not in unused}
@@ -99,7 +98,7 @@ def describe_groups(names: Sequence[str]) -> str:
     )
 
 
-def described_options(kind: type["Spec"], prefix: str = "") -> Iterator[tuple[str, str]]:
+def described_options(kind: type[Spec], prefix: str = "") -> Iterator[tuple[str, str]]:
     from segexp.specs.base import Spec
 
     for name, field in kind.model_fields.items():
@@ -111,7 +110,7 @@ def described_options(kind: type["Spec"], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{field.alias or name}", field.description
 
 
-def parse_options(kind: type[Options], arguments: Sequence[str]) -> Options:
+def parse_options[Options: Spec](kind: type[Options], arguments: Sequence[str]) -> Options:
     """Flat `key=value` options. Values stay as typed, apart from `null` and `[a,b]` lists."""
     values: dict[str, Any] = {}
     known = [field.alias or name for name, field in kind.model_fields.items()]

@@ -77,7 +77,6 @@ def cached_cases(dataset: Dataset, cases: Sequence[Case]) -> list[CachedCase]:
         survey = dataset.surveys[case]
         return folder / f"{digest(survey.image_digest, survey.label_digest)}.npy"
 
-    # Not in threads: np.load parses its header with `ast`, which races in early Python 3.11.
     found = {}
     for case in cases:
         with suppress(OSError, ValueError, EOFError), path_of(case).open("rb") as file:

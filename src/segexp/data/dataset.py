@@ -121,7 +121,7 @@ class Dataset:
             )
         return self.description.with_axes(image), self.description.with_axes(label)
 
-    def split_as(self, record: DataRecord) -> "Dataset":
+    def split_as(self, record: DataRecord) -> Dataset:
         """With the sides that a run had, if its patients are here: folds move with the labels."""
         present = {case.patient for case in self.surveys}
         if not all(present.issuperset(patients) for patients in record.patients.values()):
@@ -131,7 +131,7 @@ class Dataset:
         }
         return replace(self, recorded_split=replace(self.split, patients=patients))
 
-    def planned_as(self, plan: Plan) -> "Dataset":
+    def planned_as(self, plan: Plan) -> Dataset:
         """As a run that trained on it saw it, which may not be how it would be planned today."""
         return replace(self, recorded_plan=plan)
 

@@ -32,7 +32,7 @@ class Grid:
     context_step: int = 1
 
     @staticmethod
-    def of(volume: Volume, plan: Plan) -> "Grid":
+    def of(volume: Volume, plan: Plan) -> Grid:
         (count, rows, columns), path = volume.shape, volume.source.path
         gap_mm = volume.spacing_mm[0] if volume.spacing_mm else None
         in_plane_mm = volume.spacing_mm and volume.spacing_mm[1:]
@@ -67,7 +67,7 @@ class Grid:
     def native_probabilities(self, probabilities: Tensor) -> Tensor:
         return F.interpolate(self._uncropped(probabilities), self.native, mode="bilinear")
 
-    def taken_from(self, other: "Grid", probabilities: Tensor) -> Tensor:
+    def taken_from(self, other: Grid, probabilities: Tensor) -> Tensor:
         """Probabilities on another plan's grid of the same scan, brought to this one."""
         if (other.resampled, other.final) == (self.resampled, self.final):
             return probabilities

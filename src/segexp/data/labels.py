@@ -23,13 +23,13 @@ class LabelScheme:
     ignore: int | None = None
 
     @staticmethod
-    def of(plan: Plan) -> "LabelScheme":
+    def of(plan: Plan) -> LabelScheme:
         return LabelScheme(plan.classes, plan.regions, plan.ignore_label)
 
     @staticmethod
     def declared(
         names: Mapping[int, str], regions: Mapping[str, Sequence[int]], ignore: int | None
-    ) -> "LabelScheme":
+    ) -> LabelScheme:
         """From a dataset's own words, where a class called `ignore` is the ignore label."""
         if ignore is None:
             ignore = next((i for i, name in names.items() if name.lower() == "ignore"), None)
@@ -55,7 +55,7 @@ class LabelScheme:
             return {ids: name for name, ids in self.regions.items()}
         return {(label,): name for label, name in self.classes.items()}
 
-    def select(self, names: Sequence[str]) -> "LabelScheme":
+    def select(self, names: Sequence[str]) -> LabelScheme:
         """Only these regions or classes, by name or id. All else becomes background."""
         known = {name.lower(): ids for ids, name in self.scored.items()}
         known |= {str(ids[0]): ids for ids in self.scored if len(ids) == 1}
@@ -67,7 +67,7 @@ class LabelScheme:
         regions = {self.scored[ids]: ids for ids in chosen} if self.regions else {}
         return replace(self, classes=classes, regions=regions)
 
-    def indexed(self) -> "LabelScheme":
+    def indexed(self) -> LabelScheme:
         """The same scheme, for the maps that `indices` gives."""
         index = {label: place for place, label in enumerate(self.classes, start=1)}
         return LabelScheme(
@@ -76,7 +76,7 @@ class LabelScheme:
             IGNORED,
         )
 
-    def matched_to(self, other: "LabelScheme", present: Collection[int]) -> np.ndarray:
+    def matched_to(self, other: LabelScheme, present: Collection[int]) -> np.ndarray:
         """A table from `other`'s indices to ours, by name, for a scan with the ids `present`.
 
         Ids of two datasets match where they belong to the same regions, whatever their numbers.

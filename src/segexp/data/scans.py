@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -29,17 +28,18 @@ MAX_GRID_SIDE = 4096
 _MAX_INTENSITY = 1e15  # beyond this lie "no data" markers, whose squares overflow
 _MAX_THREADS = 4  # each holds a whole scan in memory
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_threads[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """Decompression, numpy and torch release the GIL, so threads use the cores."""
     with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool:
         yield from pool.map(work, items)
 
 
-def one_ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Future[Result]]:
+def one_ahead[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Future[Result]]:
     """Work on the next item in a thread while the caller uses this one, so that two are held."""
     with ThreadPoolExecutor(1) as pool:
         started = (pool.submit(work, item) for item in items)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import platformdirs
@@ -26,7 +25,6 @@ _SAMPLED_VOXELS = 5_000
 _AXIAL_AXES = {"axial": (0, 1, 2), "coronal": (1, 0, 2), "sagittal": (2, 0, 1)}
 _AFTER_THE_CACHE = {"augment", "batches", "modules", "photos", "splits", "windows", "__pycache__"}
 
-Finding = TypeVar("Finding")
 _adapter: Callable[[object], TypeAdapter] = cache(TypeAdapter)
 
 
@@ -97,7 +95,7 @@ def writing_to_cache(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def remembered(key: str, kind: type[Finding], find: Callable[[], Finding]) -> Finding:
+def remembered[Finding](key: str, kind: type[Finding], find: Callable[[], Finding]) -> Finding:
     """What `find` gives, from the cache if it was found under this key before."""
     path, adapter = cache_folder() / "surveys" / f"{key}.json", _adapter(kind)
     with suppress(OSError, ValidationError):

@@ -41,9 +41,9 @@ class StreamedWindows:
             case = slices.case_of[stack[0]]
             corner = centre - self.size // 2
             start, stop = corner.clip(min=0), np.minimum(corner + self.size, slices.sizes[stack[0]])
-            window[(..., *map(slice, start - corner, stop - corner))] = slices.cases[case].read(
-                stack - slices.starts[case], slice(None), *map(slice, start, stop)
-            )
+            source = map(slice, start, stop, strict=True)
+            part = slices.cases[case].read(stack - slices.starts[case], slice(None), *source)
+            window[..., *map(slice, start - corner, stop - corner, strict=True)] = part
         return torch.from_numpy(windows)
 
 

@@ -66,7 +66,7 @@ class Scorecard:
     constant: bool = True  # every prediction so far has one label throughout
 
     @staticmethod
-    def of(plan: Plan, split: str) -> "Scorecard":
+    def of(plan: Plan, split: str) -> Scorecard:
         """For a network's class indices."""
         scheme = LabelScheme.of(plan).indexed()
         return Scorecard(split, scheme.classes, plan.synthetic, scheme.regions, scheme.ignore)

@@ -128,7 +128,7 @@ def _example(case: Case, dice: float, scan: LabelledScan, pred: np.ndarray) -> E
     labelled = np.flatnonzero((truth | pred).any(axis=(1, 2)))
     worst = int(np.count_nonzero(truth != pred, axis=(1, 2)).argmax())
     places = np.linspace(0, 1, 2 * _EXAMPLE_SLICES - 1)[1::2]
-    spread = np.quantile(labelled, places, method="nearest").tolist() if len(labelled) else []
-    chosen = sorted({worst, *spread})
+    spread = np.quantile(labelled, places, method="nearest") if len(labelled) else ()
+    chosen = sorted({worst, *map(int, spread)})
     image = scan.image.array[0, chosen].astype(np.float32)
     return Example(dice, image, truth[chosen], pred[chosen], case.name, chosen)

@@ -60,7 +60,7 @@ def score(
     protocol: str = "default",
     nsd_tolerance_mm: float = NSD_TOLERANCE_MM,
     ignore_label: int | None = None,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Score a 2D or 3D label map against its reference, with a row per class.
 
     `spacing_mm` has a value per axis; without it, all that needs millimetres is NaN. `classes`

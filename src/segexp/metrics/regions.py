@@ -30,14 +30,14 @@ class Region:
     def size(self) -> int:
         return int(np.count_nonzero(self._mask(self.low, self.high))) if self.surface.size else 0
 
-    def overlap(self, other: "Region") -> int:
+    def overlap(self, other: Region) -> int:
         if not (self.size and other.size):
             return 0
         box = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
         return int(np.count_nonzero(self._mask(*box) & other._mask(*box)))
 
     def _mask(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        return self.labels[tuple(map(slice, low, high))] == self.label
+        return self.labels[tuple(map(slice, low, high, strict=True))] == self.label
 
 
 class Regions:

@@ -45,7 +45,7 @@ def checkpoint_damage(path: Path) -> str | None:
             whole = archive.testzip() is None
     except PermissionError:  # no sign of damage, and whoever loads it will say so
         whole = True
-    except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+    except OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error:
         whole = False
     return None if whole else _absence(path) or f"{path} is damaged."
 
@@ -70,7 +70,7 @@ def _config_damage(path: Path) -> str | None:
 def _table_damage(path: Path, hashed: str) -> str | None:
     try:
         whole = table_digest(path) == hashed
-    except (OSError, UnicodeError):
+    except OSError, UnicodeError:
         whole = False
     return None if whole else _absence(path) or f"{path} has changed since the run was scored."
 
@@ -79,7 +79,7 @@ def _cases_damage(path: Path, summary: Summary) -> str | None:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = [row for row in csv.DictReader(file) if row.keys() >= _CASE_COLUMNS]
-    except (OSError, UnicodeError, csv.Error):
+    except OSError, UnicodeError, csv.Error:
         rows = []
     for split in summary.scores:
         patients = {row["patient"] for row in rows if row["split"] == split}

@@ -5,7 +5,7 @@ Format 2 only adds fields, whose defaults say what format 1 meant. So both are r
 
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,7 +16,6 @@ from segexp.specs.base import AxisValue
 FORMAT_VERSION = 2
 
 Status = Literal["finished", "collapsed", "diverged"]
-Record = TypeVar("Record", bound=BaseModel)
 
 
 class NewerFormat(UserError):
@@ -168,7 +167,7 @@ def check_format(version: object, path: Path) -> None:
         )
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
+def read_record[Record: BaseModel](path: Path, kind: type[Record]) -> Record:
     try:
         content = path.read_bytes()
         check_format(_Versioned.model_validate_json(content).format_version, path)

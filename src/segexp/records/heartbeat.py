@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -48,13 +47,10 @@ class Heartbeat(BaseModel):
         return False
 
 
-Beat = TypeVar("Beat", bound=Heartbeat)
-
-
-def read_heartbeat(path: Path, kind: type[Beat]) -> Beat | None:
+def read_heartbeat[Beat: Heartbeat](path: Path, kind: type[Beat]) -> Beat | None:
     try:
         return kind.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError):
+    except OSError, ValidationError:
         return None
 
 
@@ -128,7 +124,7 @@ def recording_progress(folder: RunFolder) -> Iterator[Callable[[int, int], None]
     with beating(progress, path):
         try:
             yield advance
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             progress.interrupted = True
             raise
         except Exception as error:

@@ -214,7 +214,7 @@ def unchanged_outputs(root: Path) -> set[Path]:
 def _read_receipt(path: Path) -> dict[str, list[str]]:
     try:
         files = _Receipt.model_validate_json(path.read_bytes()).files
-    except (OSError, ValidationError):  # then no file counts as segexp's, which loses nothing
+    except OSError, ValidationError:  # then no file counts as segexp's, which loses nothing
         return {}
     inside = (name for name in files if not (Path(name).is_absolute() or ".." in Path(name).parts))
     return {name: files[name] for name in inside}

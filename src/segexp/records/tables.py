@@ -30,7 +30,7 @@ def write_table(
     write_text(path, text.getvalue())
 
 
-def read_table(path: Path) -> "pd.DataFrame":
+def read_table(path: Path) -> pd.DataFrame:
     """Read what `write_table` wrote. Names such as `007` and `NA` stay text."""
     import pandas as pd
 

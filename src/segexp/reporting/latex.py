@@ -64,7 +64,7 @@ def prose(text: str) -> str:
 
 def tabular(headings: Sequence[str], rows: Sequence[Sequence[str]], is_text: Sequence[bool]) -> str:
     """In 9 or 8 points, with text wrapped. Columns that still do not fit go on in a block below."""
-    columns = list(map(_Column, headings, zip(*rows, strict=True), is_text))
+    columns = list(map(_Column, headings, zip(*rows, strict=True), is_text, strict=False))
     if _width_em(columns) * _EM_PT[9] + _gaps_pt(columns) <= COLUMN_PT:
         return _set([columns], 9)
     if _fits(columns):

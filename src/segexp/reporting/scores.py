@@ -73,7 +73,7 @@ class Scores:
     cases: pd.DataFrame  # a row per run, case and class; diverged runs have none
     absent: list[AbsentRun]
     budget: float = 1.0
-    shorter: dict[float, "Scores"] = field(default_factory=dict)  # by share of the full budget
+    shorter: dict[float, Scores] = field(default_factory=dict)  # by share of the full budget
 
     @property
     def present(self) -> list[str]:

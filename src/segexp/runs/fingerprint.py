@@ -91,7 +91,7 @@ def spec_code(spec: JobSpec) -> dict[str, str]:
     return user_code(spec.model_dump(mode="json", exclude=names))
 
 
-def segmentation_fingerprint(job: "Job") -> Fingerprint:
+def segmentation_fingerprint(job: Job) -> Fingerprint:
     dataset = job.dataset
     return _fingerprint(
         job.spec,
@@ -104,7 +104,7 @@ def segmentation_fingerprint(job: "Job") -> Fingerprint:
     )
 
 
-def scoring_fingerprint(job: "Job", splits: Sequence[str]) -> dict[str, Any]:
+def scoring_fingerprint(job: Job, splits: Sequence[str]) -> dict[str, Any]:
     """What decides the scores on these splits, given the weights."""
     record: dict[str, Any] = {"options": job.spec.scoring.model_dump(mode="json")}
     if not job.spec.reuse_across_code:
@@ -115,12 +115,12 @@ def scoring_fingerprint(job: "Job", splits: Sequence[str]) -> dict[str, Any]:
     return record
 
 
-def segmentation_folder(job: "Job") -> RunFolder:
+def segmentation_folder(job: Job) -> RunFolder:
     repeat = f"fold{job.spec.data.fold}-seed{job.spec.seed}"
     return keyed_folder(job.spec, job.study, job.variant, repeat, job.fingerprint)
 
 
-def pretraining_folder(job: "PretrainingJob") -> RunFolder:
+def pretraining_folder(job: PretrainingJob) -> RunFolder:
     fingerprint = _fingerprint(job.spec, **job.data_fingerprint())
     return keyed_folder(job.spec, job.study, job.variant, f"seed{job.spec.seed}", fingerprint)
 

@@ -43,7 +43,7 @@ class Rank:
     started_by_slurm: bool = False
 
     @staticmethod
-    def of_this_process(trainer: TrainerSpec, cuda: bool, folder: Path) -> "Rank":
+    def of_this_process(trainer: TrainerSpec, cuda: bool, folder: Path) -> Rank:
         tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) if trainer.world_size > 1 else 1
         if cuda and trainer.devices > (visible := torch.cuda.device_count()):
             raise UserError(f"trainer.devices={trainer.devices}, but {visible} GPUs are visible.")

@@ -49,5 +49,5 @@ class AugmentSpec(Part):
     soft_labels: bool = False
     """Interpolate labels like the image, where otherwise the nearest is taken."""
 
-    def mirrors(self, plan: "Plan") -> bool:
+    def mirrors(self, plan: Plan) -> bool:
         return self.flips == "always" or (self.flips == "safe" and plan.cardiac)

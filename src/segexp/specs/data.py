@@ -160,7 +160,7 @@ class Plan(Spec):
         recipe = self.model_dump(mode="json", exclude=idle | {"intensity": {"__all__": {"bulks"}}})
         return recipe | {"classes": list(self.classes.items())}  # their order matters
 
-    def ensemble_conflict(self, other: "Plan") -> str | None:
+    def ensemble_conflict(self, other: Plan) -> str | None:
         """The first thing that keeps two networks' outputs from being averaged."""
         if len(self.intensity) != len(other.intensity):
             return "channels"

@@ -165,7 +165,7 @@ class NetworkSpec(Spec):
     init: InitSpec = InitSpec()
 
     @staticmethod
-    def from_keywords(choices: dict[str, Any]) -> "NetworkSpec":
+    def from_keywords(choices: dict[str, Any]) -> NetworkSpec:
         """Groups take a name or a dict; any other keyword is one of the model's values."""
         groups = {
             key: {"name": value} if isinstance(value, str) else value

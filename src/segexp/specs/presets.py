@@ -1,7 +1,7 @@
 """The command line's recipes in `conf/`, for the Python classes that take plain arguments."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
@@ -9,11 +9,10 @@ from segexp.files import bundled
 from segexp.plugins import is_plugin
 from segexp.specs.base import Part
 
-Chosen = TypeVar("Chosen", bound=Part)
 Choice = str | Mapping[str, Any]
 
 
-def choose(kind: type[Chosen], group: str, choice: Choice | Chosen) -> Chosen:
+def choose[Chosen: Part](kind: type[Chosen], group: str, choice: Choice | Chosen) -> Chosen:
     """What `group=choice` means on the command line.
 
     A mapping changes the values of the option that it names, or else of the default one.

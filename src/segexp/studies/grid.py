@@ -31,7 +31,7 @@ class Variant:
     overrides: dict[str, str] = field(default_factory=dict)  # each whole, under its key
     factors: dict[str, float] = field(default_factory=dict)
 
-    def __or__(self, other: "Variant") -> "Variant":
+    def __or__(self, other: Variant) -> Variant:
         return Variant(
             self.axes | other.axes, self.overrides | other.overrides, self.factors | other.factors
         )
@@ -48,7 +48,7 @@ class Variant:
         shipped = {file.stem for file in (bundled("conf") / group).glob("*.yaml")} - {"ema"}
         return not shipped.issuperset(chosen)
 
-    def without(self, *prefixes: str) -> "Variant":
+    def without(self, *prefixes: str) -> Variant:
         axes = {k: v for k, v in self.axes.items() if not k.startswith(prefixes)}
         lines = {k: v for k, v in self.overrides.items() if not k.startswith(prefixes)}
         return replace(self, axes=axes, overrides=lines)
@@ -102,7 +102,7 @@ class Grid:
         nearest = max(variants, key=agreement)
         return nearest if agreement(nearest) else None
 
-    def at(self, axis: str, point: Variant) -> "Grid":
+    def at(self, axis: str, point: Variant) -> Grid:
         """Without this axis, as if its value had been fixed."""
         axes = {key: points for key, points in self.axes.items() if key != axis}
         settled = replace(point, axes={})

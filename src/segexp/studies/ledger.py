@@ -33,7 +33,7 @@ class Slot(NamedTuple):
     seed: AxisValue
 
     @staticmethod
-    def of(run: PlannedRun) -> "Slot":
+    def of(run: PlannedRun) -> Slot:
         return Slot(run.variant, run.budget, run.fold, run.seed)
 
     @property

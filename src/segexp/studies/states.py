@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class RunState:
-    job: "Job"
+    job: Job
     state: Literal["queued", "running", "failed"] | Status = "queued"
     place: str = ""  # its devices, or its job on the cluster
     slurm_job: str = ""
@@ -22,7 +22,7 @@ class RunState:
     log: Path | None = None
 
     @staticmethod
-    def of(job: "Job") -> "RunState":
+    def of(job: Job) -> RunState:
         """As its folder stands."""
         from segexp.runs.results import is_done
 

@@ -52,7 +52,7 @@ def _alike(jobs: Sequence[Job], feature: Callable[[Job], Hashable]) -> list[list
 
 def _what_shows_only_later(job: Job) -> str:
     spec, dataset = job.spec, job.dataset
-    steps = np.linspace(0, job.steps - 1, _RATES).round().tolist()
+    steps = np.linspace(0, job.steps - 1, _RATES).round().astype(int).tolist()
     later = {"precision", "stop_collapsed", "gradient_clip_val", "accumulate_grad_batches"}
     return digest(
         [job.steps, *(learning_rate(job.optim, step, job.steps) for step in steps)],

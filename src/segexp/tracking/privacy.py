@@ -71,7 +71,7 @@ class PrivacyFilter:
             return f"{name[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
         return name
 
-    def table(self, table: "pd.DataFrame") -> "pd.DataFrame":
+    def table(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.map(lambda cell: self.name(cell) if isinstance(cell, str) else cell)
 
     def allows(self, text: str) -> bool:

@@ -68,7 +68,7 @@ class PrivateRun:
     def log_images(self, paths: Mapping[str, Path]) -> None:
         self._send("images", {key: path.absolute() for key, path in paths.items()})
 
-    def log_table(self, name: str, table: "pd.DataFrame") -> None:
+    def log_table(self, name: str, table: pd.DataFrame) -> None:
         plain = self.privacy.table(table).to_dict("split", index=False)
         self._send("tables", {name: plain})
 
@@ -97,7 +97,7 @@ class PrivateRun:
 
 
 def mirror_report(
-    spec: TrainSpec, study: Path, name: str, report: "Report", others: Sequence[TrainSpec] = ()
+    spec: TrainSpec, study: Path, name: str, report: Report, others: Sequence[TrainSpec] = ()
 ) -> None:
     """A study's verdicts, as one more W&B run. `others` are for the other datasets in it."""
     if spec.logger.name != "wandb" or report.verdicts.empty:

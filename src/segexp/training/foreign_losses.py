@@ -26,7 +26,7 @@ class ForeignLoss(nn.Module):
         self.form: str | None = None
 
     @staticmethod
-    def named(spec: LossSpec) -> "ForeignLoss":
+    def named(spec: LossSpec) -> ForeignLoss:
         kind, options = find_class_or_function(spec.name, Callable), dict(spec.options)
         if not isinstance(kind, type):
             return ForeignLoss(partial(kind, **options), spec.name)

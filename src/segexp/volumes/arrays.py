@@ -1,7 +1,6 @@
 """Bare arrays named `image` or `label` in HDF5 and npz files. They have no geometry."""
 
 import math
-import threading
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ SUFFIXES = {".npy.h5": ".npy.h5", ".h5": ".h5", ".npz": ".npz"}
 
 _SLICES_LAST = "Arrays with a short or odd last axis were read as (rows, columns, slices)."
 _LEAST_SQUARE_SIDE = 128  # two smaller sides are often equal by chance
-_ONE_HEADER = threading.Lock()  # numpy parses it with `ast`, which races in early Python 3.11
 
 
 def read_image(path: Path, axes: str | None = None) -> Volume:
@@ -81,8 +79,7 @@ def _read_array(path: Path, key: str) -> np.ndarray:
             raise lacking
         with archive.open(f"{key}.npy") as member:
             np.lib.format.read_magic(member)
-            with _ONE_HEADER:
-                shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
             limits.check_size(path, shape, most_axes=3)
             limits.check_type(path, dtype)
             limits.check_stored(path, shape, dtype.itemsize, archive.getinfo(member.name).file_size)

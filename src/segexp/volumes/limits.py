@@ -20,7 +20,7 @@ def naming_failures(path: Path, *, quote_cause: bool = True) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
-    except (UserError, MemoryError):
+    except UserError, MemoryError:
         raise
     except (FileNotFoundError, PermissionError) as error:
         raise file_error("read", path, error) from error

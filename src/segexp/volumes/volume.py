@@ -62,7 +62,7 @@ class Volume:
     def is_picture(self) -> bool:
         return not self.has_geometry and 1 in self.shape
 
-    def reoriented(self, axes: str) -> "Volume":
+    def reoriented(self, axes: str) -> Volume:
         if axes == self.axes:
             return self
         turn = orientations.ornt_transform(*map(orientations.axcodes2ornt, (self.axes, axes)))
@@ -74,7 +74,7 @@ class Volume:
         array = np.moveaxis(array, -1, 0)
         return replace(self, array=array, axes=axes, spacing_mm=spacing, affine=affine)
 
-    def sliced(self, slice_axis: SliceAxis) -> "Volume":
+    def sliced(self, slice_axis: SliceAxis) -> Volume:
         """The volume with slices first, whichever way the file stored them."""
         axial = self.reoriented(PLANES["axial"])
         return axial.reoriented(PLANES[plane_of(axial.shape, axial.spacing_mm, slice_axis)])
@@ -143,11 +143,11 @@ def _uncropped(labels: Volume, reference: Volume) -> Volume:
         return labels
     first = np.clip(start, 0, reference.shape)
     last = np.clip(start + labels.shape, 0, reference.shape)
-    inside = labels.array[:, *map(slice, first - start, last - start)]
+    inside = labels.array[:, *map(slice, first - start, last - start, strict=True)]
     if np.count_nonzero(inside) < np.count_nonzero(labels.array):
         raise UserError(f"{labels.source.path} has labels outside {reference.source.path}.")
     array = np.zeros((len(inside), *reference.shape), inside.dtype)
-    array[:, *map(slice, first, last)] = inside
+    array[:, *map(slice, first, last, strict=True)] = inside
     return replace(labels, array=array, affine=reference.affine, spacing_mm=reference.spacing_mm)
 
 

@@ -31,7 +31,7 @@ class _Levels:
     on_edge: np.ndarray
 
     @staticmethod
-    def among(labels: np.ndarray, chosen: np.ndarray, is_lossy: bool = False) -> "_Levels":
+    def among(labels: np.ndarray, chosen: np.ndarray, is_lossy: bool = False) -> _Levels:
         flat_places = np.flatnonzero(chosen)
         flat_places = flat_places[:: len(flat_places) // _SAMPLED_VOXELS + 1]
         places = np.unravel_index(flat_places, labels.shape)

@@ -38,7 +38,7 @@ class PhotoDataModule(StreamDataModule):
         self.waited_seconds = 0.0  # for training batches
         self._resident_validation: list[Batch] = []
 
-    def batches_from(self, position: int) -> Generator[Batch, None, None]:
+    def batches_from(self, position: int) -> Generator[Batch]:
         asked = time.perf_counter()
         for batch in self._training_batches(range(position, sys.maxsize)):
             self.waited_seconds += time.perf_counter() - asked
@@ -90,12 +90,14 @@ class PhotoDataModule(StreamDataModule):
         on_gpu = self.device.type == "cuda"
         spare = max(usable_cores() // (self.trainer.num_devices if self.trainer else 1) - 1, 0)
         usual = min(spare, _MOST_WORKERS if on_gpu else 1)
-        workers = usual if self.spec.workers is None else self.spec.workers
+        workers = min(usual if self.spec.workers is None else self.spec.workers, len(keys))
         loader = DataLoader(
             _Loaded(load),
             batch_size=None,
             sampler=keys,
-            num_workers=min(workers, len(keys)),
+            num_workers=workers,
+            # Otherwise each would import torch, and the user's script, again.
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             worker_init_fn=_detach_worker,
             generator=torch.Generator(),  # or starting it would draw from dropout's
         )

@@ -63,7 +63,7 @@ class SegmentationDataModule(StreamDataModule):
         self.in_channels, self.num_classes = self.plan.in_channels, len(self.plan.classes) + 1
         self.class_names = ["background", *self.plan.class_names]
 
-    def batches_from(self, position: int) -> Generator[dict[str, Tensor], None, None]:
+    def batches_from(self, position: int) -> Generator[dict[str, Tensor]]:
         """The host picks the patches and draws a few numbers, and the device makes the batch."""
         dataset, device, cases = self.dataset, self.device, self.dataset.cases("train")
         context_steps = [self.plan.context_step(dataset.slice_gap_mm(case)) for case in cases]

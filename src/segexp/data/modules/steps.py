@@ -48,9 +48,8 @@ class Step:
         if not self.libraries & {"monai", "torchvision"}:
             return self.transform(images, targets)
         # These libraries draw once a call, and fill what they expose with zeros: the background.
-        pairs = map(
-            self._applied_to_one, images, torch.cat([1 - targets[:, :1], targets[:, 1:]], 1)
-        )
+        masks = torch.cat([1 - targets[:, :1], targets[:, 1:]], 1)
+        pairs = map(self._applied_to_one, images, masks, strict=True)
         images, maps = (
             torch.stack([one.as_subclass(Tensor) for one in parts])
             for parts in zip(*pairs, strict=True)

@@ -31,9 +31,9 @@ class StreamDataModule(pl.LightningDataModule):
         super().__init__()
         self.samples, self.batch_size = samples, batch_size
         self.position = 0  # batches handed out
-        self._stream: Generator[Any, None, None] | None = None
+        self._stream: Generator[Any] | None = None
 
-    def batches_from(self, position: int) -> Generator[Any, None, None]:
+    def batches_from(self, position: int) -> Generator[Any]:
         raise NotImplementedError
 
     @property

@@ -20,7 +20,7 @@ class Postprocessing:
     compact_classes: tuple[int, ...]  # the ids of those that lose their strays
 
     @staticmethod
-    def of(plans: Sequence[Plan], largest_component: bool | None) -> "Postprocessing":
+    def of(plans: Sequence[Plan], largest_component: bool | None) -> Postprocessing:
         """The user's choice, or else what the plans of an ensemble agree on."""
         first = plans[0]
         if largest_component is not None:

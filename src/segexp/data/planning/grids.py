@@ -28,7 +28,7 @@ class Measures:
     spacings_mm: np.ndarray | None
 
     @staticmethod
-    def of(surveys: Sequence[Survey], slice_axis: SliceAxis) -> "Measures":
+    def of(surveys: Sequence[Survey], slice_axis: SliceAxis) -> Measures:
         axes = np.array([survey.axis_order(slice_axis) for survey in surveys])
 
         def pick(values: list) -> np.ndarray:

@@ -128,14 +128,14 @@ class Reader:
         """Plain values for all that `read` depends on, other than the case and its files."""
         return None
 
-    def review(self, surveys: Mapping[Case, "Survey"]) -> None:
+    def review(self, surveys: Mapping[Case, Survey]) -> None:
         """A chance to check, or learn from, what the files turned out to hold."""
 
     def declared_labels(self) -> LabelScheme:
         ignore = self.spec.ignore_label or self.ignore_label
         return LabelScheme.declared(self.label_names or {}, self.regions, ignore)
 
-    def describe(self, surveys: Mapping[Case, "Survey"]) -> Description:
+    def describe(self, surveys: Mapping[Case, Survey]) -> Description:
         """Called once, after `review`. Nothing that the reader changes later has an effect."""
         have_headers = all(survey.spacing_mm for survey in surveys.values())
         return Description(

@@ -38,12 +38,12 @@ class EncoderInput:
     intensity: tuple[Intensity, ...] = ()  # if the pictures were scans
 
     @staticmethod
-    def of_photos(mean: tuple[float, ...], std: tuple[float, ...]) -> "EncoderInput":
+    def of_photos(mean: tuple[float, ...], std: tuple[float, ...]) -> EncoderInput:
         scale = 1 / torch.tensor(std)[:, None]
         return EncoderInput(scale, -scale * torch.tensor(mean)[:, None])
 
     @staticmethod
-    def of_scans(plan: Plan, weights: dict[str, Tensor]) -> "EncoderInput":
+    def of_scans(plan: Plan, weights: dict[str, Tensor]) -> EncoderInput:
         """`weights` are a run's, which rescaled its input too if it began from pretrained ones."""
         scale, shift = (
             weights.get(f"rescale.{name}", torch.full((plan.in_channels,), unchanged)).view(

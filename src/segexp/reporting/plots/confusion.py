@@ -27,7 +27,8 @@ def confusion_matrices(counts: Mapping[str, ArrayLike], class_names: Sequence[st
         width_inches=WIDTH_INCHES if columns > 1 else 1.6 + panel_inches,
     )
     for index, (axes, (title, matrix)) in enumerate(zip(panels, counts.items(), strict=False)):
-        shares = 100 * np.asarray(matrix) / np.maximum(np.sum(matrix, axis=1, keepdims=True), 1)
+        pixels = np.asarray(matrix)
+        shares = 100 * pixels / np.maximum(pixels.sum(axis=1, keepdims=True), 1)
         texts = {cell: f"{share:.0f}" for cell, share in np.ndenumerate(shares) if share >= 0.5}
         heatmap(axes, shares, texts if len(names) <= _MOST_NUMBERED else {}, 0, 100)
         axes.set_title(wrapped(title, 84 // columns), fontsize=7.5)

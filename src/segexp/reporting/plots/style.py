@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 from cycler import cycler
@@ -24,9 +24,6 @@ from matplotlib.text import Text
 from segexp.files import replacing, write_text
 from segexp.reporting.plots.colours import FAINT, INK, MUTED, PALETTE
 from segexp.reporting.plots.names import Key, key_file
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 DASHES = ("-", "--", "-.", ":")
@@ -58,7 +55,7 @@ _SETTINGS: dict[Any, Any] = {
 }
 
 
-def styled(draw: Callable[P, T]) -> Callable[P, T]:
+def styled[**P, T](draw: Callable[P, T]) -> Callable[P, T]:
     @wraps(draw)
     def with_settings(*args: P.args, **kwargs: P.kwargs) -> T:
         with rc_context(_SETTINGS):

@@ -98,7 +98,7 @@ def _survey(dataset: Dataset, paths: tuple[Path, ...]) -> list[Survey] | UserErr
         surveys = remembered(key, list[Survey], look)
     except UserError as error:
         return error
-    faults = map(unlike_training, surveys[0].bulks, plan.intensity)
+    faults = map(unlike_training, surveys[0].bulks, plan.intensity, strict=True)
     fault = next(filter(None, faults), None)
     return UserError(f"{paths[0]} {fault}") if fault else surveys
 

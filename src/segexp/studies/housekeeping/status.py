@@ -87,7 +87,7 @@ class StudyStatus:
         return {group: fmean(seconds) for group, seconds in groups.items()}
 
 
-def study_status(path: Path, cluster: "Cluster") -> StudyStatus:
+def study_status(path: Path, cluster: Cluster) -> StudyStatus:
     on_disk = all_run_folders(path)
     # Asked before and after the summaries are read, so that a run that ends between is not dead.
     was_running = set(filter(is_running, on_disk))

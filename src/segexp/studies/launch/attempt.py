@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 OnProgress = Callable[[int, int, float], None]
 
 
-def attempt(job: "Job", on_progress: OnProgress) -> str | None:
+def attempt(job: Job, on_progress: OnProgress) -> str | None:
     """None, or the failure in one line."""
     from segexp.runs.run import run
 
@@ -36,7 +36,7 @@ def report_failure(error: Exception) -> str:
     return message.strip().partition("\n")[0] or "It failed."
 
 
-def logged_attempt(job: "Job", on_step: Callable[[int], None] = lambda step: None) -> str | None:
+def logged_attempt(job: Job, on_step: Callable[[int], None] = lambda step: None) -> str | None:
     """For a process of the run's own, whose output is its log."""
 
     def on_progress(step: int, total: int, loss: float) -> None:

@@ -68,7 +68,7 @@ class LocalLauncher(Launcher):
         LocalQueue(runs, slots, self.spec.runs_per_process).run(on_change)
 
 
-def _is_small(job: "Job") -> bool:
+def _is_small(job: Job) -> bool:
     """Its steps leave most of a GPU idle."""
     voxels = job.dataset.batch_size * math.prod(job.dataset.plan.patch_size)
     if not job.spec.trainer.graphed or voxels > _SMALL_BATCH_VOXELS:

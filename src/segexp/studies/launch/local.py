@@ -89,7 +89,7 @@ class LocalQueue:
         load = self.loads[worker]
         try:
             ticket, message = worker.connection.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             cause = _cause_of_death(worker.close())
             for ticket in list(load.runs):
                 self._end(worker, ticket, cause)

@@ -28,7 +28,7 @@ class Slots:
     booked: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
-    def divide(spec: LauncherSpec, trainers: Sequence[TrainerSpec]) -> "Slots":
+    def divide(spec: LauncherSpec, trainers: Sequence[TrainerSpec]) -> Slots:
         """Threads change rounding, so they follow from all of a study's runs, done or not."""
         cores, widest = spec.cores or usable_cores(), max(one.devices for one in trainers)
         if any(one.num_nodes > 1 for one in trainers):
@@ -46,7 +46,7 @@ class Slots:
         threads = _threads(min(cores // (share * len(gpus)), _MOST_THREADS_WITH_A_GPU))
         return Slots(gpus, share, threads, on_gpus=True)
 
-    def for_small_runs(self, spec: LauncherSpec) -> "Slots | None":
+    def for_small_runs(self, spec: LauncherSpec) -> Slots | None:
         """None unless several can share a process. Each process needs a core to feed its runs."""
         if not self.on_gpus:
             return None

@@ -67,7 +67,7 @@ def run_on_slurm(
             on_change()
             time.sleep(pause * bool(jobs))
             pause = min(1.05 * pause, _LONGEST_POLL_SECONDS)
-    except (KeyboardInterrupt, UserError):
+    except KeyboardInterrupt, UserError:
         if jobs:
             subprocess.run(["scancel", *(job.job_id for job in jobs.values())], check=False)
         raise

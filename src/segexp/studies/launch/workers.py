@@ -57,7 +57,7 @@ class Worker:
         theirs.close()
         self._tickets = count()
 
-    def give(self, job: "Job") -> int:
+    def give(self, job: Job) -> int:
         ticket = next(self._tickets)
         with suppress(ConnectionError):  # its death shows when it is next read
             self.connection.send((ticket, job))
@@ -122,7 +122,7 @@ def _serve_in_lanes(connection: Connection, streams: int) -> None:
 def _carry_out(
     connection: Connection,
     ticket: int,
-    job: "Job",
+    job: Job,
     turns: Callable[[Callable[[], None]], AbstractContextManager] = nullcontext,
 ) -> None:
     import torch

@@ -38,7 +38,8 @@ def moving_average(device: torch.device, decay: float = 0.99) -> WeightAveraging
 
 def _average(decay: float, averages: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
     if not averages[0].is_floating_point():  # a batch norm's counter
-        return torch._foreach_copy_(averages, weights)
+        torch._foreach_copy_(averages, weights)
+        return
     # The memory starts short, or a short run's average would stay near its first weights.
     steps = int(count)
-    return torch._foreach_lerp_(averages, weights, 1 - min(decay, (1 + steps) / (10 + steps)))
+    torch._foreach_lerp_(averages, weights, 1 - min(decay, (1 + steps) / (10 + steps)))

@@ -32,7 +32,7 @@ class Flow:
     histogram: np.ndarray
 
     @staticmethod
-    def of(weight: Tensor, gradient: Tensor) -> "Flow":
+    def of(weight: Tensor, gradient: Tensor) -> Flow:
         sizes = gradient.abs()
         exponents = sizes.log10().nan_to_num_(math.inf).clamp_(BIN_EDGES[0], BIN_EDGES[-1])
         counts = exponents.histc(len(BIN_EDGES) - 1, BIN_EDGES[0], BIN_EDGES[-1])
@@ -44,7 +44,7 @@ class Flow:
             counts.long().cpu().numpy(),
         )
 
-    def __add__(self, other: "Flow") -> "Flow":
+    def __add__(self, other: Flow) -> Flow:
         return Flow(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
 
     @property
@@ -96,7 +96,8 @@ class GradientRecorder(pl.Callback):
         if not (trainer.is_global_zero and step > self.step and (due or trainer.should_stop)):
             return
         self.step = step
-        flows = dict(zip(self.layers, map(Flow.of, self.weights, self.kept), strict=True))
+        recorded = zip(self.layers, self.weights, self.kept, strict=True)
+        flows = {layer: Flow.of(weight, kept) for layer, weight, kept in recorded}
         self.rows += [{"step": step} | layer_record(k) | v.measures() for k, v in flows.items()]
         write_table(self.path, self.rows)
         parts = {layer.label: flow for layer, flow in flows.items()}

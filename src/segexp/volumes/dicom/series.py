@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from segexp.errors import Problems, UserError, import_extra
 from segexp.volumes.dicom.headers import Header, Plane, are_alike, is_dicom, read_header
@@ -15,8 +14,6 @@ from segexp.volumes.dicom.images import by_position
 log = logging.getLogger(__name__)
 
 _LEAST_CINE_FRAMES = 5
-
-Item = TypeVar("Item")
 
 
 @dataclass
@@ -77,7 +74,9 @@ def only_scan_in(folder: Path) -> list[Path]:
     return [header.path for header in scans[0].headers]
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Hashable, list[Item]]:
+def _grouped[Item](
+    items: Iterable[Item], key: Callable[[Item], Hashable]
+) -> dict[Hashable, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
