@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
 from segexp.allocator import keep_freed_memory
 from segexp.environment import environment
@@ -42,7 +42,7 @@ def command(main: Callable[[list[str]], int]) -> Command:
             sys.stdout.flush()
             return code
         except BrokenPipeError:  # as with `| head`; Python would flush into it again on exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _silence(sys.stdout)
             return 1
         except UserError as error:
             print(f"Error: {error}", file=sys.stderr)
@@ -138,9 +138,14 @@ class _Messages(logging.Handler):
 
 
 def _collect_garbage_rarely() -> None:
-    """Searching torch's modules for cycles, on import and at exit, takes half a second."""
+    """Searching torch's modules for cycles, on import and at exit, takes over a second."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    atexit.register(_silence, sys.stderr)  # Triton would list all that was not collected as leaks
+
+
+def _silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _show_messages() -> None:
