@@ -64,7 +64,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("acdc", type=os.path.abspath)
     parser.add_argument("--ours", type=int, nargs="+", default=(300, 400, 550), metavar="STEPS")
-    parser.add_argument("--peer", type=int, nargs="+", default=(1350, 1600, 1900), metavar="STEPS")
+    parser.add_argument("--peer", type=int, nargs="+", default=(1600, 1900, 2400), metavar="STEPS")
     parser.add_argument("--peer-lr", type=float, default=6e-3)
     parser.add_argument("--set", nargs="+", default=(), metavar="KEY=VALUE", help="for segexp")
     parser.add_argument("--untimed", action="store_true", help="stop after the ladders")

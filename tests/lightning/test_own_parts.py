@@ -294,7 +294,12 @@ def test_lesions_of_two_pixels_are_learned_from_that_start():
         ((), "augment.flips=safe", "augment.flips=always", True),
         (("data.patch_size=whole",), "data.foreground_share=0", "data.foreground_share=0.9", True),
         (("data.context=0",), "augment.reverse_slices=false", "augment.reverse_slices=true", True),
-        (("optim.weight_decay=0", "optim.schedule=linear"), "optim=adam", "optim=adamw", True),
+        (
+            ("optim.weight_decay=0", "optim.schedule=linear", "optim.hold=0"),
+            "optim=adam",
+            "optim=adamw",
+            True,
+        ),
         ((), "augment.reverse_slices=false", "augment.reverse_slices=true", False),
         ((), "augment.blur=0", "augment.blur=0.03", False),
         ((), "optim.hold=0", "optim.hold=0.5", False),
