@@ -178,7 +178,7 @@ def main():
     set_track_meta(not options.tuned)
     sampler = torch.utils.data.RandomSampler(data, num_samples=options.steps * setup.batch_size)
     on_gpu = DEVICE == "cuda"
-    multiprocessing.set_start_method("fork")  # or each loader process gets a pickled cache
+    multiprocessing.set_start_method("fork", force=True)  # or each loader unpickles the cache
     loader = DataLoader(
         data, options.workers, batch_size=setup.batch_size, sampler=sampler, pin_memory=on_gpu
     )
