@@ -26,9 +26,7 @@ class GraphedStep:
 
     def __init__(self, step: Callable[..., Any], device: torch.device) -> None:
         self.step, self.device = step, device
-        self.stream = torch.cuda.current_stream(device)
-        if self.stream == torch.cuda.default_stream(device):  # which cannot be captured
-            self.stream = torch.cuda.Stream(device)
+        self.stream = torch.cuda.Stream(device)
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: list[Tensor] = []
         self.calls, self.waits_for_host = 0, False
@@ -67,8 +65,6 @@ class GraphedStep:
 
     def _capture(self) -> None:
         graph = torch.cuda.CUDAGraph()
-        # cuBLAS's workspace must lie in the graph's own memory: any Trainer frees the shared one.
-        torch._C._cuda_clearCublasWorkspaces()
         try:
             # The outer context restores the stream, which a failed capture leaves changed.
             with (
@@ -80,4 +76,3 @@ class GraphedStep:
             log.warning(WITHOUT_GRAPH, str(error).partition("\n")[0])
         else:
             self.graph = graph
-        torch._C._cuda_clearCublasWorkspaces()

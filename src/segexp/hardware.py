@@ -64,11 +64,6 @@ def usable_gpus(accelerator: str) -> int:
     return 0 if mismatch else count
 
 
-def least_gpu_memory_bytes() -> int:
-    gpus = range(torch.cuda.device_count())
-    return min((torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus), default=0)
-
-
 def _build_mismatch(gpus: int) -> str | None:
     """The driver counts its GPUs even where this build of torch cannot use them."""
     if torch.version.cuda is None:  # ROCm

@@ -1,6 +1,5 @@
 """The plan, the patches and the way back, where the slices are an axis like the others."""
 
-import gc
 import math
 from itertools import islice
 
@@ -13,9 +12,6 @@ from data.generated_scans import opened, refusal, save
 
 import segexp
 from segexp.cli.compose import configure
-from segexp.data import windows
-from segexp.data.batches import Slices
-from segexp.data.cache import cached_cases
 from segexp.data.labels import resliced_labels
 from segexp.data.modules.segmentation import SegmentationDataModule
 from segexp.hardware import Hardware
@@ -231,19 +227,6 @@ def test_a_batch_depends_on_its_position_alone(balls):
     whole = batches(balls, warps, count=70, **options)["image"]
     assert torch.equal(batches(balls, warps, count=9, start=61, **options)["image"], whole[122:])
     assert len(whole.unique(dim=0)) == len(whole)
-
-
-def test_runs_share_their_resident_slices_for_as_long_as_any_needs_them(balls):
-    def resident(size, **options):
-        dataset = opened(balls, patch_size=size, **options)
-        slices = Slices(cached_cases(dataset, dataset.cases("train")))
-        return windows.ResidentWindows(slices, (size, size), CPU)
-
-    first, second, other_fold = resident(16), resident(24, context=1), resident(16, fold=1)
-    assert first.canvas is second.canvas is not other_fold.canvas
-    del first, second, other_fold
-    gc.collect()
-    assert not windows._canvases
 
 
 def test_a_validation_batch_is_one_volume(balls):

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -49,10 +48,6 @@ def start(job):
     return worker
 
 
-def hear(worker):
-    return worker.connection.recv()[1]
-
-
 def steps_saved(folder):
     if not folder.checkpoint.exists():
         return 0
@@ -71,7 +66,7 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(
     job, rng, resumed_from = prepare(configure(*restless)), random.Random(0), []
     for _ in range(KILLS):
         worker = start(job)
-        resumed_from.append(hear(worker))
+        resumed_from.append(worker.connection.recv())
         goal = resumed_from[-1] + rng.randint(1, 8)
         wait_until(lambda goal=goal: steps_saved(job.folder) >= goal)
         time.sleep(rng.uniform(0, 0.05))
@@ -85,7 +80,7 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(
 def test_sigterm_saves_and_wandb_goes_on_under_the_same_id(restless, undisturbed, weights):
     job = prepare(configure(*restless, "trainer.checkpoint_seconds=999", "logger=wandb"))
     worker = start(job)
-    while hear(worker) < 10:
+    while worker.connection.recv() < 10:
         pass
     worker.process.terminate()
     assert worker.close() == 143
@@ -94,7 +89,7 @@ def test_sigterm_saves_and_wandb_goes_on_under_the_same_id(restless, undisturbed
     # Two at once: one trains, and the other waits for it and finds the run done.
     workers, progress = [start(job), start(job)], []
     for worker in workers:
-        progress.append([*iter(partial(hear, worker), None)])
+        progress.append([*iter(worker.connection.recv, None)])
         worker.close()
     assert sorted(map(bool, progress)) == [False, True]
     assert_same_run(job.folder, undisturbed, weights)

@@ -20,23 +20,20 @@ PROCESS = Mock()
 
 
 class StandIn:
-    def __init__(self, environment, threads, streams):
+    def __init__(self, environment, threads):
         self.gpus = environment["CUDA_VISIBLE_DEVICES"].split(",")
-        self.connection, self.jobs, self.runs, self.closed = self, {}, 0, False
+        self.connection, self.job, self.runs, self.closed = self, None, 0, False
         self.process = PROCESS
 
     def give(self, job):
         assert not self.closed
-        self.runs += 1
-        self.jobs[self.runs] = job
-        return self.runs
+        self.job, self.runs = job, self.runs + 1
 
     def recv(self):
-        ticket, job = self.jobs.popitem()
+        job, self.job = self.job, None
         if job.fate == "dies":
-            self.jobs.clear()
             raise EOFError
-        return ticket, "It raised." if job.fate == "raises" else None
+        return "It raised." if job.fate == "raises" else None
 
     def close(self, patience_seconds=None):
         self.closed = True
@@ -63,12 +60,11 @@ def test_no_slot_is_booked_twice_and_none_idles_while_a_job_could_use_it(seed, m
     runs = list(map(RunState, jobs))
 
     def check_and_end_some(connections, timeout):
-        busy = [worker for worker in workers if worker.jobs]
-        held = [(worker, job) for worker in busy for job in worker.jobs.values()]
-        load = Counter(gpu for worker, _ in held for gpu in worker.gpus)
+        busy = [worker for worker in workers if worker.job]
+        load = Counter(gpu for worker in busy for gpu in worker.gpus)
         assert set(load) <= set(gpus) and max(load.values()) <= share
-        assert all(len(set(worker.gpus)) == job.spec.trainer.devices for worker, job in held)
-        assert all(worker.closed for worker in workers if not worker.jobs)
+        assert all(len(set(worker.gpus)) == worker.job.spec.trainer.devices for worker in busy)
+        assert all(worker.closed for worker in workers if not worker.job)
         free = sum(load[gpu] < share for gpu in gpus)
         assert all(t.job.spec.trainer.devices > free for t in runs if t.state == "queued")
         return rng.sample(busy, rng.randint(1, len(busy)))

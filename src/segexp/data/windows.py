@@ -3,9 +3,7 @@
 Windows are (batch, slices, image channels and labels, rows, columns), and zero off the slice.
 """
 
-import threading
 from collections.abc import Iterable
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -14,10 +12,6 @@ from torch import Tensor
 from segexp.data.batches import Slices
 
 _RESIDENT_SHARE = 0.25  # of the GPU's free memory
-
-# Runs in one process share the slices that they have in common, for as long as any needs them.
-_canvases: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
-_filling = threading.Lock()
 
 
 class StreamedWindows:
@@ -51,9 +45,7 @@ class ResidentWindows:
     """Keeps every slice on the device, so that a step sends only a few indices."""
 
     def __init__(self, slices: Slices, size: tuple[int, int], device: torch.device) -> None:
-        with _filling:
-            canvas = _canvases.get(key := _canvas_key(slices, device))
-            self.canvas = _canvases[key] = _canvas(slices, device) if canvas is None else canvas
+        self.canvas = _canvas(slices, device)
         self.offsets = [torch.arange(side, device=device) - side // 2 for side in size]
         self.plane_starts = torch.arange(self.canvas.shape[1], device=device)
         self.plane_starts *= self.canvas.stride(1)
@@ -76,8 +68,7 @@ def windows_of(
     slices: Slices, size: tuple[int, int], device: torch.device
 ) -> ResidentWindows | StreamedWindows:
     resident = device.type == "cuda" and (
-        _canvas_key(slices, device) in _canvases
-        or 2 * _canvas_shape(slices).numel() < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        2 * _canvas_shape(slices).numel() < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
     )
     return (ResidentWindows if resident else StreamedWindows)(slices, size, device)
 
@@ -86,10 +77,6 @@ def sent(values: Tensor, device: torch.device) -> Tensor:
     """On the device, without waiting for it."""
     pinned = values.contiguous().pin_memory() if device.type == "cuda" else values
     return pinned.to(device, non_blocking=True)
-
-
-def _canvas_key(slices: Slices, device: torch.device) -> object:
-    return device, *(case.path for case in slices.cases)
 
 
 def _canvas_shape(slices: Slices) -> torch.Size:
@@ -103,6 +90,4 @@ def _canvas(slices: Slices, device: torch.device) -> Tensor:
     for start, case in zip(slices.starts, slices.cases, strict=True):
         count, _, rows, columns = case.shape
         canvas[start : start + count, :, :rows, :columns] = torch.from_numpy(case.read())
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()  # other streams will read it
     return canvas

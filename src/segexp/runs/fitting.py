@@ -28,7 +28,6 @@ from segexp.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoint
 from segexp.training.callbacks.choice import build_callbacks
 from segexp.training.callbacks.monitor import NEVER, Monitor, OnProgress
 from segexp.training.callbacks.seeding import SeedEachBatch
-from segexp.training.callbacks.turns import GiveWay
 from segexp.training.graph_strategy import CudaGraphStrategy, unreplayable_callback
 from segexp.training.module import TaskModule
 
@@ -72,7 +71,6 @@ def fit(
         checkpointer = Checkpointer(
             folder.checkpoint, spec.trainer.checkpoint_seconds, record | task.checkpoint_record()
         )
-        first = SeedEachBatch(spec.seed), GiveWay()
         trainer = pl.Trainer(
             accelerator=hardware.device.type,
             devices=spec.trainer.devices,
@@ -80,7 +78,7 @@ def fit(
             strategy=choose_strategy(task, module, chosen, hardware),
             precision="bf16-mixed" if hardware.bf16 else "32-true",
             plugins=[AtomicCheckpointIO(), StartedRanks(spec.trainer.devices)],
-            callbacks=[*first, monitor, *task.callbacks(), *chosen, checkpointer],
+            callbacks=[SeedEachBatch(spec.seed), monitor, *task.callbacks(), *chosen, checkpointer],
             logger=logger,
             max_steps=task.job.steps,
             max_epochs=math.ceil(task.job.steps / math.ceil(steps_per_epoch)),

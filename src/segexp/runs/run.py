@@ -1,7 +1,6 @@
 """One run of any task, from start to finish: lock the folder, train, score and write."""
 
 import logging
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,6 @@ from pytorch_lightning.loggers.logger import DummyLogger
 
 from segexp.files import file_lock, write_text
 from segexp.hardware import Hardware
-from segexp.lanes import giving_way
 from segexp.records.checkpoint import read_checkpoint
 from segexp.records.damage import checkpoint_damage
 from segexp.records.folders import RunFolder
@@ -51,9 +49,7 @@ def run(job: Job | PretrainingJob, on_progress: OnProgress | None = None) -> Any
         with rank.joined():
             follow()
     waiting = f"Another process is working in {folder.path}. Waiting for it."
-    with ExitStack() as held:
-        with giving_way():
-            held.enter_context(file_lock(folder.lock, waiting_message=waiting))
+    with file_lock(folder.lock, waiting_message=waiting):
         if summary := task.finished_summary():  # by the process that held the lock
             return summary
         repair(job)

@@ -67,9 +67,7 @@ class SweepSpec(Spec):
 
 class LauncherSpec(Spec):
     runs_per_device: PositiveInt | None = None
-    """Runs that share a GPU: up to 16 small ones, or 1. Without a GPU, up to one per core."""
-    streams: PositiveInt = 4
-    """Small runs that one process trains at once on a GPU; 1 gives each run its own process."""
+    """Runs that share a GPU, 1 by default. Without a GPU, runs at a time: up to one per core."""
     runs_per_process: PositiveInt = 1
     """Above 1, a process whose run succeeded takes another, and saves starting CUDA again."""
     cores: PositiveInt | None = None

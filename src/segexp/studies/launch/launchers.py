@@ -1,9 +1,8 @@
 """The ways to carry out a study's runs. Imports no torch, so that a typo is answered at once."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from segexp.errors import UserError
 from segexp.specs.sweep import LauncherSpec
@@ -12,13 +11,7 @@ from segexp.studies.launch.attempt import attempt
 from segexp.studies.launch.workers import start_server
 from segexp.studies.states import RunState
 
-if TYPE_CHECKING:
-    from segexp.runs.job import Job
-
 OnChange = Callable[[], None]
-
-_SMALL_PARAMETERS = 5_000_000
-_SMALL_BATCH_VOXELS = 2**20
 
 
 class Launcher:
@@ -38,7 +31,7 @@ class Launcher:
 
 @dataclass(frozen=True)
 class LocalLauncher(Launcher):
-    """Small runs share processes on a GPU. Any other gets its own, on a device that is free."""
+    """Each run in a process of its own, on a device that is free."""
 
     spec: LauncherSpec
 
@@ -48,11 +41,7 @@ class LocalLauncher(Launcher):
     def describe(self, specs: Sequence[TrainSpec]) -> str:
         from segexp.studies.launch.slots import Slots
 
-        slots = Slots.divide(self.spec, [spec.trainer for spec in specs])
-        shared = slots.for_small_runs(self.spec)
-        return (
-            f"{slots}; small networks {shared.runs_per_device} at a time" if shared else f"{slots}"
-        )
+        return str(Slots.divide(self.spec, [spec.trainer for spec in specs]))
 
     def run(self, runs: Sequence[RunState], on_change: OnChange) -> None:
         from segexp.studies.launch.local import LocalQueue
@@ -61,19 +50,7 @@ class LocalLauncher(Launcher):
         specs = [run.job.spec for run in runs]
         self.start(specs)
         slots = Slots.divide(self.spec, [spec.trainer for spec in specs])
-        if shared := slots.for_small_runs(self.spec):
-            jobs = {run.job.variant: run.job for run in runs if run.state == "queued"}
-            small = {variant for variant, job in jobs.items() if _is_small(job)}
-            LocalQueue([run for run in runs if run.job.variant in small], shared).run(on_change)
         LocalQueue(runs, slots, self.spec.runs_per_process).run(on_change)
-
-
-def _is_small(job: Job) -> bool:
-    """Its steps leave most of a GPU idle."""
-    voxels = job.dataset.batch_size * math.prod(job.dataset.plan.patch_size)
-    if not job.spec.trainer.graphed or voxels > _SMALL_BATCH_VOXELS:
-        return False
-    return sum(weight.numel() for weight in job.build_network().parameters()) <= _SMALL_PARAMETERS
 
 
 class SerialLauncher(Launcher):

@@ -1,10 +1,8 @@
 """Running a study on this machine: a queue of runs, and a slot for each as one comes free."""
 
-import math
 import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 from segexp.files import is_locked
@@ -17,35 +15,23 @@ _REFRESH_SECONDS = 0.5
 Devices = tuple[str, ...]
 
 
-@dataclass
-class _Load:
-    """What a worker has been given."""
-
-    devices: Devices
-    runs: dict[int, RunState] = field(default_factory=dict)  # those under way, by ticket
-    room: float = math.inf  # for how many more
-
-
 class LocalQueue:
-    """Where runs share a process, a failure may be a neighbour's. So that run stays queued."""
-
-    def __init__(
-        self, runs: Sequence[RunState], slots: Slots, runs_per_process: float = math.inf
-    ) -> None:
+    def __init__(self, runs: Sequence[RunState], slots: Slots, runs_per_process: int) -> None:
         self.slots, self.runs_per_process = slots, runs_per_process
         self.waiting = [run for run in runs if run.state == "queued"]
-        self.loads: dict[Worker, _Load] = {}
+        self.busy: dict[Worker, tuple[RunState, Devices]] = {}
+        self.spare: dict[Worker, Devices] = {}
         self.leaving: list[Worker] = []
 
     def run(self, on_change: Callable[[], None]) -> None:
         try:
-            while self.waiting or self.loads:
+            while self.waiting or self.busy:
                 self._fill_slots()
                 on_change()
-                if self.waiting or self.loads:
-                    ready = wait([worker.connection for worker in self.loads], _REFRESH_SECONDS)
-                    for worker in [worker for worker in self.loads if worker.connection in ready]:
-                        self._hear(worker)
+                ready = wait([worker.connection for worker in self.busy], _REFRESH_SECONDS)
+                for worker in [worker for worker in self.busy if worker.connection in ready]:
+                    self._hear(worker)
+            on_change()
         finally:
             self._stop()
 
@@ -58,65 +44,54 @@ class LocalQueue:
                 continue
             if devices := self.slots.take(run.job.spec.trainer.devices):
                 self._start(run, devices)
-        for worker in [worker for worker, load in self.loads.items() if not load.runs]:
-            del self.loads[worker]
-            worker.dismiss()
-            self.leaving.append(worker)
+        while self.spare:
+            self._dismiss(self.spare.popitem()[0])
         for worker in [worker for worker in self.leaving if not worker.process.is_alive()]:
             self.leaving.remove(worker)
             worker.close()
 
+    def _dismiss(self, worker: Worker) -> None:
+        worker.dismiss()
+        self.leaving.append(worker)
+
     def _start(self, run: RunState, devices: Devices) -> None:
-        worker = self._worker_on(devices)
-        load = self.loads[worker]
+        worker = next((worker for worker, own in self.spare.items() if own == devices), None)
+        if worker:
+            del self.spare[worker]
+        else:
+            gpus = ",".join(devices) if self.slots.on_gpus else ""
+            worker = Worker({"CUDA_VISIBLE_DEVICES": gpus}, self.slots.threads)
         self.waiting.remove(run)
+        self.busy[worker] = run, devices
         run.state, run.log = "running", run.job.folder.log
         run.place = f"GPU {','.join(devices)}" if self.slots.on_gpus else "CPU"
-        load.runs[worker.give(run.job)] = run
-        load.room -= 1
-
-    def _worker_on(self, devices: Devices) -> Worker:
-        """One that has a stream free, or else a new one."""
-        for worker, load in self.loads.items():
-            if load.devices == devices and load.room and len(load.runs) < self.slots.streams:
-                return worker
-        gpus = ",".join(devices) if self.slots.on_gpus else ""
-        worker = Worker({"CUDA_VISIBLE_DEVICES": gpus}, self.slots.threads, self.slots.streams)
-        self.loads[worker] = _Load(devices, room=self.runs_per_process)
-        return worker
+        worker.give(run.job)
 
     def _hear(self, worker: Worker) -> None:
-        load = self.loads[worker]
+        run, devices = self.busy[worker]
         try:
-            ticket, message = worker.connection.recv()
+            message = worker.connection.recv()
         except EOFError, ConnectionError:
-            cause = _cause_of_death(worker.close())
-            for ticket in list(load.runs):
-                self._end(worker, ticket, cause)
-            return
+            message = _cause_of_death(worker.close())
         if isinstance(message, int):
-            load.runs[ticket].steps_done = message
-        else:
-            self._end(worker, ticket, message)
-
-    def _end(self, worker: Worker, ticket: int, failure: str | None) -> None:
-        load = self.loads[worker]
-        run = load.runs.pop(ticket)
-        self.slots.release(load.devices)
-        if failure is None:
-            run.finish()
+            run.steps_done = message
             return
-        load.room = 0  # CUDA may be unusable there
-        if not load.runs:
+        if message is not None:
             worker.close()
-        if self.slots.streams > 1:
-            run.state, run.place = "queued", ""
+        elif worker.runs < self.runs_per_process:
+            self.spare[worker] = devices
         else:
-            run.fail(failure)
+            self._dismiss(worker)
+        del self.busy[worker]
+        self.slots.release(devices)
+        if message is None:
+            run.finish()
+        else:
+            run.fail(message)
 
     def _stop(self) -> None:
         """Give each run time to save a checkpoint. A second Ctrl-C does not wait."""
-        workers = [*self.loads, *self.leaving]
+        workers = [*self.busy, *self.spare, *self.leaving]
         deadline = time.monotonic() + SECONDS_TO_SAVE
         try:
             for worker in workers:

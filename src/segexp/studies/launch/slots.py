@@ -4,18 +4,16 @@ import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from segexp.data.scans import usable_cores
 from segexp.errors import UserError
-from segexp.hardware import least_gpu_memory_bytes, usable_gpus
+from segexp.hardware import usable_gpus
 from segexp.specs.sweep import LauncherSpec
 from segexp.specs.train import TrainerSpec
 
 _THREAD_SCALING = 0.7  # n threads train about n ** 0.7 times as fast as one
 _MOST_THREADS_WITH_A_GPU = 4
-_MOST_SMALL_RUNS_A_GPU = 16
-_BYTES_A_SMALL_RUN = 3 * 2**30
 
 
 @dataclass
@@ -24,7 +22,6 @@ class Slots:
     runs_per_device: int
     threads: int  # for each rank of each run
     on_gpus: bool
-    streams: int = 1  # runs that a process trains at once
     booked: Counter[str] = field(default_factory=Counter)
 
     @staticmethod
@@ -45,20 +42,6 @@ class Slots:
         share = spec.runs_per_device or 1
         threads = _threads(min(cores // (share * len(gpus)), _MOST_THREADS_WITH_A_GPU))
         return Slots(gpus, share, threads, on_gpus=True)
-
-    def for_small_runs(self, spec: LauncherSpec) -> Slots | None:
-        """None unless several can share a process. Each process needs a core to feed its runs."""
-        if not self.on_gpus:
-            return None
-        cores = max((spec.cores or usable_cores()) // len(self.devices), 1)
-        room = least_gpu_memory_bytes() // _BYTES_A_SMALL_RUN
-        share = spec.runs_per_device or min(_MOST_SMALL_RUNS_A_GPU, room, cores * spec.streams)
-        if (streams := min(spec.streams, share)) < 2:
-            return None
-        threads = _threads(min(cores // math.ceil(share / streams), _MOST_THREADS_WITH_A_GPU))
-        return replace(
-            self, runs_per_device=share, threads=threads, streams=streams, booked=Counter()
-        )
 
     @property
     def count(self) -> int:

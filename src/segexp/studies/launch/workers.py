@@ -7,12 +7,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import count
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segexp.allocator import keep_freed_memory
@@ -45,23 +44,21 @@ def _libraries(spec: TrainSpec) -> list[str]:
 
 
 class Worker:
-    """Takes jobs, `streams` at a time. With each one's ticket it sends the steps done, and at last
-    None, or a failure's message."""
+    """Takes jobs. For each it sends the steps done, and at last None, or a failure's message."""
 
-    def __init__(self, environment: Mapping[str, str], threads: int, streams: int = 1) -> None:
+    def __init__(self, environment: Mapping[str, str], threads: int) -> None:
         context = multiprocessing.get_context("forkserver")
         self.connection, theirs = context.Pipe()
-        arguments = (theirs, {**os.environ, **environment}, threads, streams)
+        arguments = (theirs, {**os.environ, **environment}, threads)
         self.process = context.Process(target=_serve, args=arguments)
         self.process.start()
         theirs.close()
-        self._tickets = count()
+        self.runs = 0
 
-    def give(self, job: Job) -> int:
-        ticket = next(self._tickets)
+    def give(self, job: Job) -> None:
+        self.runs += 1
         with suppress(ConnectionError):  # its death shows when it is next read
-            self.connection.send((ticket, job))
-        return ticket
+            self.connection.send(job)
 
     def dismiss(self) -> None:
         """Let it end by itself, which takes a while with CUDA."""
@@ -78,9 +75,7 @@ class Worker:
         return self.process.exitcode
 
 
-def _serve(
-    connection: Connection, environment: Mapping[str, str], threads: int, streams: int
-) -> None:
+def _serve(connection: Connection, environment: Mapping[str, str], threads: int) -> None:
     import torch
 
     gc.freeze()  # or the collector walks, and so copies, all that the server imported
@@ -89,61 +84,35 @@ def _serve(
     os.environ.clear()
     os.environ.update(environment, OMP_NUM_THREADS=str(threads))
     torch.set_num_threads(threads)
-    sys.stdout = sys.stderr
     threading.Thread(target=_end_with_the_study, daemon=True).start()
     with suppress(EOFError, ConnectionError):
-        if streams > 1:
-            _serve_in_lanes(connection, streams)
         while True:
-            _carry_out(connection, *connection.recv())
-
-
-def _serve_in_lanes(connection: Connection, streams: int) -> None:
-    from segexp import lanes
-
-    def stop(number: int, frame: object) -> None:
-        if not lanes.stopping.is_set():
-            lanes.stopping.set()
-            raise SystemExit(128 + number)  # which waits for the lanes to save
-
-    def die_of(outcome: Future[None]) -> None:
-        """Without a run's last message, the study would wait for ever."""
-        if outcome.exception() and not lanes.stopping.is_set():
-            os._exit(1)
-
-    signal.signal(signal.SIGTERM, stop)
-    with ThreadPoolExecutor(streams) as threads:
-        while True:
-            ticket, job = connection.recv()
-            outcome = threads.submit(_carry_out, connection, ticket, job, lanes.lane)
-            outcome.add_done_callback(die_of)
-
-
-def _carry_out(
-    connection: Connection,
-    ticket: int,
-    job: Job,
-    turns: Callable[[Callable[[], None]], AbstractContextManager] = nullcontext,
-) -> None:
-    import torch
-
-    def write_to_its_log() -> None:
-        """Descriptors, so that C libraries and other ranks write there too."""
-        for descriptor in (1, 2):
-            os.dup2(log.fileno(), descriptor)
-
-    try:
-        job.folder.path.mkdir(parents=True, exist_ok=True)
-        log = job.folder.log.open("ab")
-    except OSError as error:
-        return connection.send((ticket, str(file_error("write", job.folder.log, error))))
-    with log, turns(write_to_its_log):
-        write_to_its_log()
-        failure = logged_attempt(job, lambda step: connection.send((ticket, step)))
-        gc.collect()  # a graph must not be freed while the next one is captured
-        if not failure:
+            failure = _attempt(connection.recv(), connection)
+            if failure:
+                return connection.send(failure)
+            gc.collect()
             torch.cuda.empty_cache()  # the slot's next run may start before this process is gone
-        return connection.send((ticket, failure))
+            connection.send(None)
+
+
+def _attempt(job: Job, connection: Connection) -> str | None:
+    try:
+        _log_to(job.folder.log)
+    except UserError as error:
+        return str(error)
+    return logged_attempt(job, connection.send)
+
+
+def _log_to(path: Path) -> None:
+    """Descriptors, so that C libraries and other ranks write there too."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as log:
+            for descriptor in (1, 2):
+                os.dup2(log.fileno(), descriptor)
+    except OSError as error:
+        raise file_error("write", path, error) from error
+    sys.stdout = sys.stderr
 
 
 def _end_with_the_study() -> None:

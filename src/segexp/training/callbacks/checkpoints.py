@@ -12,7 +12,6 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from segexp import lanes
 from segexp.files import replacing
 from segexp.records.checkpoint import read_checkpoint
 
@@ -82,8 +81,7 @@ class Checkpointer(pl.Callback):
     def _between_steps(self, trainer: pl.Trainer, module: Any) -> None:
         if trainer.should_stop or trainer.global_step == trainer.max_steps:
             return  # other callbacks may still change the weights before `on_train_end`
-        received = signal.SIGTERM if lanes.stopping.is_set() else self.received
-        due = time.monotonic() - self.saved_at >= self.interval_seconds
+        received, due = self.received, time.monotonic() - self.saved_at >= self.interval_seconds
         if trainer.world_size > 1:
             if trainer.global_step % _STEPS_BETWEEN_VOTES:
                 return
