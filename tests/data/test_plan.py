@@ -113,11 +113,17 @@ def test_folds_with_other_windows_and_grids_form_an_ensemble(tmp_path):
     root = write_cases(tmp_path / "data", [body(seed, ct=True) for seed in range(5)])
     runs = [
         train_on(root, "data.window_hu=[-100,200]"),
-        train_on(root, "data.fold=1", "data.window_hu=[50,1050]", "data.spacing_mm=2", steps=120),
+        train_on(root, "data.fold=1", "data.window_hu=[50,1050]", "data.spacing_mm=2"),
     ]
     image, truth = body(9, ct=True)
     ensemble = segexp.load_run(*(run.path for run in runs))
     assert dice(ensemble.predict(save(tmp_path / "new.nii", image)), truth) > 0.93
+
+
+def test_a_short_run_on_faint_images_predicts_what_it_has_learned(tmp_path):
+    root = write_cases(tmp_path / "data", [body(seed, ct=True) for seed in range(5)])
+    run = train_on(root, "data.fold=1", "data.window_hu=[50,1050]", "data.spacing_mm=2")
+    assert run.read_summary().scores["val"].mean_dice > 0.9
 
 
 def test_probabilities_move_between_grids_without_a_shift():

@@ -83,6 +83,18 @@ def test_the_other_data_modules_and_their_mistakes(tmp_path):
         segexp.FolderDataModule(tmp_path, contxt=0)
 
 
+def test_only_a_new_batch_norm_takes_its_first_batch_whole():
+    images, labels = torch.rand(4, 1, 8, 8) / 100, torch.randint(2, (4, 8, 8))
+    new, trained = torch.nn.BatchNorm2d(1), torch.nn.BatchNorm2d(1)
+    trained.running_var.fill_(5)
+    network = torch.nn.Sequential(new, trained, torch.nn.Conv2d(1, 2, 1))
+    batches = torch.utils.data.DataLoader([(images, labels)], batch_size=None)
+    trainer(max_steps=1).fit(SegmentationModule(network, optim="sgd"), batches)
+    assert float(new.running_var) == pytest.approx(float(images.var()), rel=1e-4)
+    assert 4.5 < float(trained.running_var) < 4.7
+    assert new.momentum == trained.momentum == 0.1
+
+
 def test_a_fit_logs_checkpoints_and_scores_as_the_command_line_does(data, small_acdc):
     best = callbacks.ModelCheckpoint(monitor="val/mean_dice", mode="max")
     fitter = trainer(

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
 from segexp.records.formats import FORMAT_VERSION
@@ -23,6 +24,7 @@ class TaskModule(pl.LightningModule):
     def __init__(self, optim: Optim) -> None:
         super().__init__()
         self.optim = optim if callable(optim) else choose(OptimSpec, "optim", optim)
+        self._usual_momenta: dict[_BatchNorm, float | None] = {}
 
     def batch_loss(self, batch: Any) -> Tensor:
         raise NotImplementedError
@@ -34,6 +36,20 @@ class TaskModule(pl.LightningModule):
     def lr_scales(self) -> Mapping[nn.Module, float]:
         """Parts that learn at a multiple of the rate."""
         return {}
+
+    def on_train_start(self) -> None:
+        """A new batch norm takes its statistics from the first batch. Otherwise its starting
+        variance of 1 outweighs that of faint images for a hundred steps."""
+        for norm in self.modules():
+            variance = getattr(norm, "running_var", None)
+            if isinstance(norm, _BatchNorm) and variance is not None and variance.eq(1).all():
+                self._usual_momenta.setdefault(norm, norm.momentum)
+                norm.momentum = 1
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        while self._usual_momenta:
+            norm, momentum = self._usual_momenta.popitem()
+            norm.momentum = momentum
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
         loss = self.batch_loss(batch)
