@@ -65,6 +65,16 @@ def test_finetuning_takes_the_dimension_and_geometry_too(run, small_acdc):
         prepare(configure(*onward, "data.patch_size=8"))
 
 
+def test_neighbouring_slices_are_refused_wherever_they_are_typed(choices, small_acdc, capsys):
+    refusal = "'data.context' has no effect on a 3D patch"
+    with pytest.raises(UserError, match=refusal):
+        configure(*choices, "data.context=1")
+    with pytest.raises(UserError, match=refusal):
+        segexp.ACDCDataModule(small_acdc, spatial_dims=3, context=1)
+    assert pretrain.main(["task=masked", *choices, "data.context=1"]) == 2
+    assert refusal in capsys.readouterr().err
+
+
 def test_masked_pretraining_restores_cubes_and_starts_a_run(choices):
     assert pretrain.main(["task=masked", *choices, "trainer.max_epochs=20", "keep_epochs=[0]"]) == 0
     (folder,) = map(RunFolder, Path("outputs").glob("pretrain/*/seed*"))

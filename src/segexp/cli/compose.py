@@ -87,14 +87,17 @@ def configure(*overrides: str, config_dir: str | Path | None = None) -> TrainSpe
     return single_run(compose_values("config", overrides, config_dir), overrides)
 
 
+def typed_keys(overrides: Iterable[str]) -> set[str]:
+    return {override.lstrip("+").partition("=")[0] for override in overrides}
+
+
 def single_run(values: dict[str, Any], overrides: Sequence[str]) -> TrainSpec:
     """In a study, the U-Net's options may be meant for another variant. Here they are mistakes."""
     spec = TrainSpec.parse(with_names(values, overrides))
-    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
+    typed = typed_keys(overrides)
     if idle := sorted(typed.intersection(spec.unused_options())):
         raise UserError(f"'{idle[0]}' has no effect on {spec.model.architecture}. Leave it out.")
-    if spec.data.spatial_dims == 3 and spec.data.context and "data.context" in typed:
-        raise UserError("'data.context' has no effect on a 3D patch. Leave it out.")
+    spec.data.refuse_idle_context(typed)
     if spec.init.name == "finetune":
         from segexp.runs.transfer.finetuning import refuse_overruled
 

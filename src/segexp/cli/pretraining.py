@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from rich import box
 from rich.table import Table
 
-from segexp.cli.compose import register_defaults
+from segexp.cli.compose import register_defaults, typed_keys
 from segexp.cli.display import console, progress_bar
 from segexp.cli.training import FAILED_RUN, run_hydra
 from segexp.errors import UserError, unknown_name
@@ -51,6 +51,8 @@ def _pretrain(config: DictConfig, kind: type[PretrainSpec | MaskedSpec]) -> str:
     overrides = [one.replace("/pretrain=", "=") for one in HydraConfig.get().overrides.task]
     values = with_names(plain_values(config), overrides)
     spec = kind.parse(values)
+    if isinstance(spec, MaskedSpec):
+        spec.data.refuse_idle_context(typed_keys(overrides))
     from segexp.runs.transfer.pretraining import prepare
 
     job, terminal = prepare(spec), console()

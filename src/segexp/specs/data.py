@@ -1,5 +1,6 @@
 """What the user asks of the data, and the plan that is settled from that and the data itself."""
 
+from collections.abc import Container
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from segexp.errors import UserError
 from segexp.specs.base import Share, Spec, Text
 
 Pixels = Annotated[int, Field(ge=8, le=2048)]
@@ -86,6 +88,11 @@ class DataSpec(Spec):
     """Copies of each channel; 3 makes greyscale look like RGB."""
     batch_size: PositiveInt | None = None
     """Patches per step, over all devices; by default 8 to 16 in 2D, and 2 to 8 in 3D."""
+
+    def refuse_idle_context(self, typed: Container[str]) -> None:
+        """Only where it was typed: a recipe's context is meant for its 2D networks."""
+        if self.spatial_dims == 3 and self.context and "data.context" in typed:
+            raise UserError("'data.context' has no effect on a 3D patch. Leave it out.")
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -185,6 +185,7 @@ class _NamedDataModule(SegmentationDataModule):
         if isinstance(chosen.get("split"), Path):
             chosen["split"] = str(chosen["split"])
         spec = DataSpec.parse(read_config("config")["data"] | chosen | {"name": self.reader})
+        spec.refuse_idle_context([f"data.{key}" for key in chosen])
         super().__init__(open_dataset(spec), augment, seed, validation_cases)
         plain = spec.model_dump(mode="json", include=set(chosen))
         plain |= {"augment": augment if isinstance(augment, str) else dict(augment), "seed": seed}
