@@ -50,6 +50,13 @@ def test_a_shared_baseline_is_trained_once_and_takes_each_studys_names(trained, 
     assert logged.tolist() == pytest.approx(read_table(source.history)["loss"].tolist())
 
 
+def test_a_dry_run_does_not_count_what_it_would_take(trained, capsys):
+    trained("skip=none,repeat", "study=a")
+    assert trained("downsampling=maxpool,conv", "study=b", "--dry-run") == []
+    shown = capsys.readouterr().out
+    assert shown.count("reusable") == 1 and "1 to train" in shown
+
+
 def test_its_tuning_is_shared_too(trained):
     trained("skip=none,repeat", "tune=lr", "study=a")
     second = trained("downsampling=maxpool,conv", "tune=lr", "study=b")

@@ -6,7 +6,7 @@ import shlex
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -179,8 +179,12 @@ def _dry_run(schedules: Sequence[Schedule], launcher: Launcher) -> None:
 
     from segexp.studies.estimate import Cost, measure_cost
     from segexp.studies.launch.slots import Slots
+    from segexp.studies.reuse import trained_elsewhere
 
     runs = [run for schedule in schedules for run in schedule.preview()]
+    sources = trained_elsewhere([run.job for run in runs], schedules[0].path.parent)
+    for run in compress(runs, sources):
+        run.state = "reusable"
     local = launcher.spec if isinstance(launcher, LocalLauncher) else LauncherSpec()
     try:
         slots = Slots.divide(local, [run.job.spec.trainer for run in runs])

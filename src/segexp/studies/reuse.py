@@ -17,15 +17,23 @@ from segexp.training.callbacks.checkpoints import AtomicCheckpointIO
 def reuse_checkpoints(jobs: Sequence[Job], outputs: Path) -> int:
     """Give each job that has not begun the checkpoint of a finished run with its key. Says how
     many got one. They are then scored like any trained run."""
+    return sum(
+        any(_copy_checkpoint(folder, job) for folder in folders)
+        for job, folders in zip(jobs, trained_elsewhere(jobs, outputs), strict=True)
+    )
+
+
+def trained_elsewhere(jobs: Sequence[Job], outputs: Path) -> list[list[RunFolder]]:
+    """For each job, the finished runs whose weights it may take."""
     by_name = defaultdict(list)
     for study in sorted([*outputs.glob("*/"), *outputs.glob(f"*/{TUNING_FOLDER}")]):
         for folder in run_folders(study):
-            by_name[folder.path.name].append(folder)
-    return sum(
-        any(_copy_checkpoint(folder, job) for folder in by_name[job.folder.path.name])
+            if folder.summary.exists() and folder.checkpoint.exists():
+                by_name[folder.path.name].append(folder)
+    return [
+        [] if job.folder.path.exists() or _must_train(job) else by_name[job.folder.path.name]
         for job in jobs
-        if not (job.folder.path.exists() or _must_train(job))
-    )
+    ]
 
 
 def _must_train(job: Job) -> bool:
@@ -34,9 +42,7 @@ def _must_train(job: Job) -> bool:
 
 
 def _copy_checkpoint(source: RunFolder, job: Job) -> bool:
-    if not source.summary.exists():
-        return False
-    with suppress(UserError):  # it is damaged or cleaned away, or another command has the job
+    with suppress(UserError):  # it is damaged, or another command has the job
         checkpoint = read_checkpoint(source.checkpoint)
         checkpoint["segexp"]["config"] = job.spec.model_dump(mode="json")
         with file_lock(job.folder.lock, wait=False):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @dataclass(eq=False)
 class RunState:
     job: Job
-    state: Literal["queued", "running", "failed"] | Status = "queued"
+    state: Literal["queued", "running", "failed", "reusable"] | Status = "queued"
     place: str = ""  # its devices, or its job on the cluster
     slurm_job: str = ""
     steps_done: int = 0
