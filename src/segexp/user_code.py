@@ -224,7 +224,7 @@ def _parse(source: bytes) -> ast.Module:
 def _source_digest(source: bytes) -> str:
     tree = _parse(source)
     _drop_docstrings(tree)
-    return digest(ast.dump(tree, annotate_fields=False))
+    return digest(ast.unparse(tree))  # unlike the tree, its text is the same in the next Python
 
 
 def _drop_docstrings(

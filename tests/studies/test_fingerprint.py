@@ -12,7 +12,7 @@ import pytest
 import segexp
 from segexp.cli.compose import configure
 from segexp.errors import UserError
-from segexp.files import PACKAGE
+from segexp.files import PACKAGE, digest
 from segexp.runs import fingerprint
 from segexp.runs.job import prepare
 from segexp.runs.run import run
@@ -86,6 +86,11 @@ def test_comments_docstrings_and_layout_are_no_part_of_the_code():
     )
     assert plain != hashed("class A:\n    size = 3\n    def f(self): return '#'\n")
     assert plain != hashed("class A:\n    size = 2\n    def f(self): return '#!'\n")
+
+
+def test_the_hash_is_of_source_text_because_each_python_adds_fields_to_its_trees():
+    Path("module.py").write_text("import  math\nsize = (2)  # why\n")
+    assert code_digest(Path("module.py")) == digest([digest("import math\nsize = 2")])
 
 
 def test_a_users_code_is_all_that_its_module_imports_in_any_process(write_module, tmp_path):
