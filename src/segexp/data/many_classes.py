@@ -12,7 +12,6 @@ from torch import Tensor
 
 # From here on, a pixel's classes fill a vector register, and are best kept side by side.
 MANY_CLASSES = 16
-_LONG_ROW = 64  # classes, from which numpy's argmax on one thread is the fastest
 
 _PIXELS_PER_BLOCK = {"cpu": 2**12, "cuda": 2**20}  # on a CPU, as many as its cache holds
 
@@ -30,8 +29,6 @@ def likeliest_classes(scores: Tensor) -> Tensor:
     """`argmax(1)` of float32 probabilities, which a CPU does not vectorise as it does `amax`."""
     if not scores.is_cpu:
         return scores.argmax(1).to(torch.uint8)
-    if scores.shape[1] >= _LONG_ROW:
-        return torch.from_numpy(scores.numpy().argmax(1)).to(torch.uint8)
     bits = scores.view(torch.int32)  # which sort as positive floats do, and sooner
     shortfalls = bits - bits.amax(1, keepdim=True)  # negative but for the best, whose rank shows
     ranks = 255 - torch.arange(scores.shape[1], dtype=torch.int32)
